@@ -8,9 +8,9 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from calrt_async.default_runtime import default_runtime
+from calrt_async.api.default_runtime import default_runtime
+from calrt_async.api.model import Model
 from calrt_async.errors import InputError, ModelError, UnsupportedError
-from calrt_async.model import Model
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -2,11 +2,11 @@
 
 import sys
 
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import UnsupportedError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import broadcast
 from calrt_async.ops.registry import OperatorInfo, OperatorRegistry
-from calrt_async.tensors import TensorType
 
 __all__ = ["Operator", "OperatorInfo", "TensorType", "broadcast", "built_in", "operator"]
 

@@ -25,9 +25,9 @@ if TYPE_CHECKING:
         PowerMode,
         Request,
     )
-    from calrt_async.graph import Graph, ModelSource, Node
+    from calrt_async.core.graph import Graph, ModelSource, Node
+    from calrt_async.core.tensors import TensorType
     from calrt_async.ops.base import Operator
-    from calrt_async.tensors import TensorType
 
 hookspec = pluggy.HookspecMarker("calrt_async")
 hookimpl = pluggy.HookimplMarker("calrt_async")

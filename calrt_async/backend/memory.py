@@ -9,8 +9,8 @@ import attrs
 import numpy as np
 
 from calrt_async.backend.types import MemoryUsage
+from calrt_async.core.tensors import ALIGNMENT, aligned_bytes
 from calrt_async.errors import DeviceError, DeviceLostError, DeviceMemoryError
-from calrt_async.tensors import ALIGNMENT, aligned_bytes
 
 TAG_SHIFT = 40
 MAX_CAPACITY = 1 << TAG_SHIFT

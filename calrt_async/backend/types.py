@@ -11,9 +11,9 @@ import attrs
 if TYPE_CHECKING:
     import numpy as np
 
-    from calrt_async.compiler import StepInfo
     from calrt_async.kernels.team import Seat
     from calrt_async.ops.registry import OperatorRegistry
+    from calrt_async.planning.plan import StepInfo
 
 API_VERSION = 1
 

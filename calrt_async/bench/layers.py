@@ -9,7 +9,7 @@ import attrs
 from calrt_async import Outputs, Runtime
 from calrt_async.bench.deviation import Deviation, deviation
 from calrt_async.bench.workload import Workload
-from calrt_async.graph import Graph, Node
+from calrt_async.core.graph import Graph, Node
 
 _READS_ONLY_SHAPES = frozenset({"Shape", "Size"})
 

@@ -8,15 +8,15 @@ from typing import Any
 import attrs
 import numpy as np
 
-from calrt_async import dtypes, limits
 from calrt_async.bench.workload import Workload
 from calrt_async.cli import models, tensor_files, terminal
 from calrt_async.cli.options import check_targets, split_pair
 from calrt_async.cli.shapes import InputShapes
-from calrt_async.devices.inputs import InputChecker, describe
+from calrt_async.core import dtypes, limits
+from calrt_async.core.graph import Graph
+from calrt_async.core.tensors import Shape, TensorInfo
+from calrt_async.devices.input_checks import InputChecker, describe
 from calrt_async.errors import InputError
-from calrt_async.graph import Graph
-from calrt_async.tensors import Shape, TensorInfo
 
 
 @attrs.frozen

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from calrt_async import dtypes
+from calrt_async.core import dtypes
+from calrt_async.core.tensors import TensorInfo
 from calrt_async.errors import InputError
-from calrt_async.tensors import TensorInfo
 
 MAX_JSON_BYTES = 256 << 20
 

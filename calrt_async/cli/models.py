@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from calrt_async.errors import InputError, ModelError, UnsupportedError
 
 if TYPE_CHECKING:
-    from calrt_async.graph import ModelSource
+    from calrt_async.core.graph import ModelSource
 
 HUB_SCHEME = "hf://"
 

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from calrt_async import limits
 from calrt_async.cli.options import split_pair
-from calrt_async.devices.inputs import describe, fits
+from calrt_async.core import limits
+from calrt_async.core.tensors import Shape, TensorInfo
+from calrt_async.devices.input_checks import describe, fits
 from calrt_async.errors import InputError
-from calrt_async.tensors import Shape, TensorInfo
 
 
 class InputShapes:

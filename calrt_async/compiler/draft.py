@@ -8,10 +8,10 @@ from typing import Any
 import attrs
 import numpy as np
 
-from calrt_async.graph import Graph, Node
+from calrt_async.core.graph import Graph, Node
+from calrt_async.core.tensors import Dimension, TensorInfo
 from calrt_async.ops.base import Operator
 from calrt_async.ops.shapes import ShapeReader
-from calrt_async.tensors import Dimension, TensorInfo
 
 
 @attrs.define(eq=False)

@@ -2,8 +2,8 @@
 
 from typing import NoReturn
 
+from calrt_async.core.graph import Node
 from calrt_async.errors import CalrtError, DeviceMemoryError, InputError, Interrupted, ModelError
-from calrt_async.graph import Node
 
 Blame = type[ModelError | InputError]
 """Shapes that do not fit are the model's fault while it loads, and the request's afterwards."""

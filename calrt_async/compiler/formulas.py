@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from calrt_async.compiler.internal_ops import INT8, INT32, UINT8, Affine, Centre, Encode, Whole
-from calrt_async.dtypes import BOOL, FLOAT32, INT64, ONNX_DTYPES
+from calrt_async.core.dtypes import BOOL, FLOAT32, INT64, ONNX_DTYPES
 from calrt_async.kernels.formula import Formula, Term
 from calrt_async.kernels.target import target
 from calrt_async.ops import activations, elementwise

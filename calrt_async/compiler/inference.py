@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from calrt_async import limits
 from calrt_async.compiler.internal_ops import KernelOnly
+from calrt_async.core import limits
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator
-from calrt_async.tensors import TensorType
 
 WORKED_OUT_BYTES = 64 << 10
 """Larger results are computed in each run, even if planning could know them."""

@@ -5,7 +5,8 @@ from typing import Any, Literal
 import attrs
 import numpy as np
 
-from calrt_async.dtypes import FLOAT32
+from calrt_async.core.dtypes import FLOAT32
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
 from calrt_async.kernels.formula import Formula
 from calrt_async.ops.base import Operator
@@ -13,7 +14,6 @@ from calrt_async.ops.checks import broadcast, require_dtype, require_rank, requi
 from calrt_async.ops.conv import Convolution, ConvTranspose
 from calrt_async.ops.matmul import product_shape
 from calrt_async.ops.softmax import Softmax
-from calrt_async.tensors import Shape, TensorType
 
 UINT8, INT8, INT32 = np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int32)
 
@@ -92,6 +92,12 @@ class PackedConv(PackedProduct):
     def infer_types(self, x: TensorType, *_: Any) -> tuple[TensorType, ...]:
         window = self.conv.window(x, TensorType(x.dtype, self.weight_shape))
         return (TensorType(self.result, (x.shape[0], self.weight_shape[0], *window.output)),)
+
+
+def tap_length(op: Convolution, weight_shape: Shape) -> int:
+    """Elements of a window that are contiguous in a channels-last image."""
+    whole_rows = op.group == 1 and tuple(op.dilations[-1:]) in ((), (1,))
+    return weight_shape[1] * (weight_shape[-1] if whole_rows else 1)
 
 
 @attrs.frozen

@@ -9,13 +9,13 @@ from calrt_async.compiler.draft import Call, Draft, Scope
 from calrt_async.compiler.failures import raise_for
 from calrt_async.compiler.inference import infer, work_out
 from calrt_async.compiler.passes import cleanup
+from calrt_async.core.graph import Graph, Node
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError, UnsupportedError
-from calrt_async.graph import Graph, Node
 from calrt_async.ops.base import Operator
 from calrt_async.ops.checks import single
 from calrt_async.ops.control import If
-from calrt_async.ops.registry import OperatorRegistry
-from calrt_async.tensors import TensorType
+from calrt_async.ops.registry import OperatorRegistry, is_built_in
 
 
 class _LeftAlone(Operator):
@@ -34,7 +34,7 @@ def simplify(graph: Graph, operators: OperatorRegistry | None = None) -> Graph:
     def create(node: Node) -> Operator:
         cls = registry.find(node.domain, node.op_type, node.opset)
         try:
-            return registry.create(node) if cls and cleanup.is_built_in(cls) else _LeftAlone()
+            return registry.create(node) if cls and is_built_in(cls) else _LeftAlone()
         except UnsupportedError:
             return _LeftAlone()
         except Exception as error:

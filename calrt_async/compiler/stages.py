@@ -11,7 +11,7 @@ import attrs
 
 from calrt_async.compiler.draft import Call, Draft, Scope
 from calrt_async.compiler.internal_ops import KernelOnly
-from calrt_async.dtypes import STRING
+from calrt_async.core.dtypes import STRING
 from calrt_async.ops.control import If
 from calrt_async.ops.shapes import ShapeReader
 

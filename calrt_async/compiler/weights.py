@@ -4,38 +4,40 @@ import mmap
 from collections.abc import Iterable
 from typing import Any
 
+import attrs
 import numpy as np
 
 from calrt_async.compiler.draft import Scope
-from calrt_async.compiler.plan import WEIGHTS
-from calrt_async.compiler.values import Value, dense_strides
-from calrt_async.kernels.table import region_address
-from calrt_async.tensors import ALIGNMENT, aligned_bytes
+from calrt_async.core.tensors import ALIGNMENT, TensorType, aligned_bytes
 
 _RELEASE_BYTES = 4 << 20
 
 
-def gather_weights(scope: Scope, names: Iterable[str]) -> tuple[np.ndarray, dict[str, Value]]:
+@attrs.define(eq=False)
+class Weight(TensorType):
+    offset: int | None = None
+    """In the block. Strings are not there, and are known only by value."""
+
+
+def gather_weights(scope: Scope, names: Iterable[str]) -> tuple[np.ndarray, dict[str, Weight]]:
     """The block, and each constant within it. Nothing in either refers to the model's file."""
-    values: dict[str, Value] = {}
-    offsets: dict[str, int] = {}
+    weights: dict[str, Weight] = {}
     total = 0
     for name in dict.fromkeys(names):
         if packed := scope.packed.get(name):
-            values[name] = Value(packed.dtype, (packed.size,))
+            weights[name] = Weight(packed.dtype, (packed.size,))
         elif (array := scope.constants.get(name)) is not None:
-            values[name] = Value(array.dtype, array.shape, array if array.dtype.hasobject else None)
-        if name in values and values[name].value is None:
-            offsets[name] = total
-            total += -(-values[name].nbytes // ALIGNMENT) * ALIGNMENT
+            weights[name] = Weight(
+                array.dtype, array.shape, array if array.dtype.hasobject else None
+            )
+        if name in weights and weights[name].value is None:
+            weights[name].offset = total
+            total += -(-weights[name].nbytes // ALIGNMENT) * ALIGNMENT
 
     block, unreleased = aligned_bytes(total), 0
-    for name, offset in offsets.items():
-        x = values[name]
-        x.strides, x.address = (
-            dense_strides(x.shape, x.dtype.itemsize),
-            region_address(WEIGHTS) + offset,
-        )
+    for name, x in weights.items():
+        if (offset := x.offset) is None:
+            continue
         stored = np.ndarray(x.shape, x.dtype, block, offset)
         block[offset + x.nbytes : offset + x.nbytes + -x.nbytes % ALIGNMENT] = 0
         if name in scope.packed:
@@ -49,7 +51,7 @@ def gather_weights(scope: Scope, names: Iterable[str]) -> tuple[np.ndarray, dict
         if unreleased > _RELEASE_BYTES and _release_pages(source):
             unreleased = 0
     block.flags.writeable = False
-    return block, values
+    return block, weights
 
 
 def _release_pages(array: np.ndarray) -> bool:

@@ -8,17 +8,17 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from calrt_async.devices.device import logging_failure
-from calrt_async.devices.outputs import OutputChecker
+from calrt_async.devices.open_device import logging_failure
+from calrt_async.devices.output_checks import OutputChecker
 from calrt_async.devices.placement import Placement
 from calrt_async.errors import CalrtError, ClosedError
 
 if TYPE_CHECKING:
     from calrt_async.backend.types import LoadOptions
-    from calrt_async.devices.device import OpenDevice
+    from calrt_async.core.graph import ModelSource
+    from calrt_async.core.tensors import TensorType
+    from calrt_async.devices.open_device import OpenDevice
     from calrt_async.devices.request import RunningRequest
-    from calrt_async.graph import ModelSource
-    from calrt_async.tensors import TensorType
 
 log = logging.getLogger(__name__)
 
@@ -155,6 +155,6 @@ class Deployment:
     def _configure(self) -> Configured:
         if self.device.hooks.refuse_nodes is None:
             return WholeModel(self.device, self.source, self._options)
-        from calrt_async.devices.fallback import SplitModel
+        from calrt_async.devices.fallback.split_model import SplitModel
 
         return SplitModel(self.device, self.source, self._options, strict=self._strict)

@@ -4,10 +4,10 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from calrt_async import limits
-from calrt_async.devices.inputs import describe, fits
+from calrt_async.core import limits
+from calrt_async.core.tensors import TensorInfo, TensorType
+from calrt_async.devices.input_checks import describe, fits
 from calrt_async.errors import InputError, ModelError, UnsupportedError
-from calrt_async.tensors import TensorInfo, TensorType
 
 Shapes = Mapping[str, Sequence[int]]
 

@@ -13,10 +13,10 @@ from calrt_async.errors import CalrtError, ClosedError, DeviceLostError, InputEr
 
 if TYPE_CHECKING:
     from calrt_async.backend.types import DeviceInfo
+    from calrt_async.core.graph import Graph, ModelSource
     from calrt_async.devices.catalog import Catalog
     from calrt_async.devices.deployment import Deployment
-    from calrt_async.devices.device import OpenDevice
-    from calrt_async.graph import Graph, ModelSource
+    from calrt_async.devices.open_device import OpenDevice
     from calrt_async.ops.base import Operator
     from calrt_async.ops.registry import OperatorRegistry
 
@@ -65,7 +65,7 @@ class DeviceManager:
 
     def open(self, info: DeviceInfo) -> OpenDevice:
         from calrt_async.devices.catalog import backend_of
-        from calrt_async.devices.device import OpenDevice
+        from calrt_async.devices.open_device import OpenDevice
 
         if opened := self._open.get(info.name):
             return opened
@@ -81,8 +81,8 @@ class DeviceManager:
             return self._open[info.name]
 
     def read(self, source: Any, name: str | None, expose: Collection[str] | bool) -> ModelSource:
+        from calrt_async.core.graph import ModelSource
         from calrt_async.formats.sources import read_model
-        from calrt_async.graph import ModelSource
 
         if isinstance(source, ModelSource):
             model = source
@@ -160,7 +160,7 @@ def _values_to_expose(graph: Graph, expose: Collection[str] | bool) -> list[str]
 def _optimisations(disable: Collection[str]) -> frozenset[str]:
     if not disable:
         return frozenset()
-    from calrt_async.compiler import OPTIMISATIONS
+    from calrt_async.compiler.passes import OPTIMISATIONS
 
     given = [disable] if isinstance(disable, str) else disable
     names = frozenset(str(name).strip().lower() for name in given)

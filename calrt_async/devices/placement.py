@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, overload
 
 import attrs
 
+from calrt_async.core.tensors import Shape, TensorInfo, TensorType
 from calrt_async.errors import InputError, ModelError, UnsupportedError
-from calrt_async.tensors import Shape, TensorInfo, TensorType
 
 if TYPE_CHECKING:
-    from calrt_async.graph import Graph, Node
+    from calrt_async.core.graph import Graph, Node
     from calrt_async.ops.registry import OperatorRegistry
 
 HOST = "host"
@@ -118,7 +118,7 @@ class Placement(Sequence[NodePlacement]):
         )
 
     def _propagate(self) -> Mapping[str, TensorType]:
-        from calrt_async.compiler import propagate_types
+        from calrt_async.compiler.portable import propagate_types
 
         inputs = []
         for info in self._graph.inputs:

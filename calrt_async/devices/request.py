@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from calrt_async.compiler import StepInfo
     from calrt_async.kernels.team import Seat
+    from calrt_async.planning.plan import StepInfo
 
 log = logging.getLogger(__name__)
 

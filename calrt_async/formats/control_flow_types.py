@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from calrt_async.graph import Node
-from calrt_async.tensors import TensorInfo
+from calrt_async.core.graph import Node
+from calrt_async.core.tensors import TensorInfo
 
 _ITERATION = TensorInfo("", np.dtype(np.int64), ())
 _CONDITION = TensorInfo("", np.dtype(np.bool_), None)

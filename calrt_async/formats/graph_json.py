@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from calrt_async.dtypes import ONNX_DTYPES, STRING
+from calrt_async.core.dtypes import ONNX_DTYPES, STRING
+from calrt_async.core.graph import Graph, Node
+from calrt_async.core.limits import MAX_NESTING, MAX_NODES, MAX_RANK, check_size
+from calrt_async.core.tensors import ALIGNMENT, TensorInfo
 from calrt_async.errors import ModelError
-from calrt_async.graph import Graph, Node
-from calrt_async.limits import MAX_NESTING, MAX_NODES, MAX_RANK, check_size
-from calrt_async.tensors import ALIGNMENT, TensorInfo
 
 T = TypeVar("T")
 

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable, Mapping
 
 import onnx
 
+from calrt_async.core.limits import MAX_NESTING, MAX_NODES
 from calrt_async.errors import ModelError, UnsupportedError
 from calrt_async.formats.onnx_order import subgraphs
 from calrt_async.formats.onnx_types import text
-from calrt_async.limits import MAX_NESTING, MAX_NODES
 
 _Key = tuple[str, str, str]
 

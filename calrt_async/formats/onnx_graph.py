@@ -9,6 +9,8 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
+from calrt_async.core.graph import Graph, Node
+from calrt_async.core.tensors import TensorInfo
 from calrt_async.errors import ModelError, UnsupportedError
 from calrt_async.formats import control_flow_types
 from calrt_async.formats.onnx_contrib import contrib_function
@@ -24,8 +26,6 @@ from calrt_async.formats.onnx_order import describe, given_names, running_order,
 from calrt_async.formats.onnx_schemas import Schema, find_schema
 from calrt_async.formats.onnx_tensors import TensorReader
 from calrt_async.formats.onnx_types import read_type, text
-from calrt_async.graph import Graph, Node
-from calrt_async.tensors import TensorInfo
 
 Implements = Callable[[str, str, int], bool]
 

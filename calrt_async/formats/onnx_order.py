@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 import onnx
 
+from calrt_async.core.limits import MAX_NESTING
 from calrt_async.errors import ModelError
-from calrt_async.limits import MAX_NESTING
 
 
 def describe(node: onnx.NodeProto) -> str:

@@ -8,6 +8,8 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
 
+from calrt_async.core.graph import ModelSource
+from calrt_async.core.limits import MAX_NESTING
 from calrt_async.errors import CalrtError, InputError, ModelError
 from calrt_async.formats.files import Contents, PathLike, map_file, release_pages
 from calrt_async.formats.onnx_graph import GraphReader, Implements
@@ -15,8 +17,6 @@ from calrt_async.formats.onnx_tensors import TensorReader
 from calrt_async.formats.onnx_types import text
 from calrt_async.formats.onnx_wire import without_large_tensors
 from calrt_async.formats.quantization import with_quantization
-from calrt_async.graph import ModelSource
-from calrt_async.limits import MAX_NESTING
 
 
 def read_onnx(source: PathLike | bytes | onnx.ModelProto, *, implements: Implements) -> ModelSource:

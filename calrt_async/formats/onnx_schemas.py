@@ -12,10 +12,10 @@ import numpy as np
 import onnx
 from onnx import defs, helper, numpy_helper, shape_inference
 
+from calrt_async.core.tensors import TensorInfo
 from calrt_async.errors import ModelError
 from calrt_async.formats.onnx_order import describe
 from calrt_async.formats.onnx_types import read_type, write_type
-from calrt_async.tensors import TensorInfo
 
 # Inference reads shapes, axes and scales from constants; all of those are short.
 _SHORT = 128

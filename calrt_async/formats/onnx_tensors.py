@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from calrt_async.core.limits import check_size
 from calrt_async.errors import ModelError
 from calrt_async.formats import onnx_wire
 from calrt_async.formats.files import Contents, map_file
 from calrt_async.formats.onnx_types import read_dtype, text
-from calrt_async.limits import check_size
 
 # The element types for which a packed list of numbers has the same bytes as raw data.
 _PACKED_AS_RAW = {

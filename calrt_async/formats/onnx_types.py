@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from calrt_async.dtypes import ONNX_NUMBERS, from_onnx
+from calrt_async.core.dtypes import ONNX_NUMBERS, from_onnx
+from calrt_async.core.limits import MAX_RANK
+from calrt_async.core.tensors import Dimension, TensorInfo
 from calrt_async.errors import ModelError
-from calrt_async.limits import MAX_RANK
-from calrt_async.tensors import Dimension, TensorInfo
 
 # What exporters write for a dimension that is dynamic but has no name.
 _NAMELESS = frozenset({"", "?", "-1", "None"})

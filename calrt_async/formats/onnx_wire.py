@@ -8,8 +8,8 @@ Here only the messages that can hold a large tensor are walked. The tensor's dat
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
+from calrt_async.core.limits import MAX_NESTING, MAX_NODES
 from calrt_async.errors import ModelError
-from calrt_async.limits import MAX_NESTING, MAX_NODES
 
 SPAN_KEY: Final = "calrt.span"
 """Its value is "field:start:stop": the TensorProto field that was cut, and its bytes' range."""

@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from calrt_async.core.graph import Graph, Node
+from calrt_async.core.tensors import TensorInfo
 from calrt_async.errors import ModelError, UnsupportedError
 from calrt_async.formats.onnx_schemas import find_schema
 from calrt_async.formats.onnx_types import write_type
-from calrt_async.graph import Graph, Node
-from calrt_async.tensors import TensorInfo
 
 _OLDEST_IR_VERSION = 7  # in older ones, every initializer must also be an input
 

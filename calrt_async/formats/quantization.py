@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import attrs
 import numpy as np
 
-from calrt_async.graph import Graph, Node
-from calrt_async.tensors import Quantization, TensorInfo
+from calrt_async.core.graph import Graph, Node
+from calrt_async.core.tensors import Quantization, TensorInfo
 
 # Where an operator's inputs hold the scale of what it returns, and of the inputs that it takes
 # quantized. The zero point always follows the scale.

@@ -7,9 +7,9 @@ from typing import Any
 
 import attrs
 
-from calrt_async.formats.calbin import MAGIC, CalbinReader
+from calrt_async.core.graph import ModelSource
+from calrt_async.formats.calbin_file import MAGIC, CalbinReader
 from calrt_async.formats.files import map_file
-from calrt_async.graph import ModelSource
 
 
 def read_model(

@@ -20,7 +20,7 @@ from typing import Any
 import llvmlite
 import platformdirs
 
-from calrt_async.kernels.target import target
+from calrt_async.kernels.target import target, target_machine
 
 logger = logging.getLogger("calrt_async.kernels")
 
@@ -43,22 +43,6 @@ def kernel(name: str, *parameters: Hashable) -> int:
             engine.add_object_file(ObjectFileRef.from_data(_object_code(name, parameters, symbol)))
             engine.finalize_object()
         return engine.get_function_address(symbol)
-
-
-def target_machine() -> Any:
-    from llvmlite import binding
-
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    llvm_target = binding.Target.from_triple(binding.get_process_triple())
-    return llvm_target.create_target_machine(
-        cpu=target().cpu,
-        features=target().features,
-        opt=3,
-        reloc="static" if llvm_target.name.startswith("x86") else "default",
-        codemodel="jitdefault",
-        jit=True,
-    )
 
 
 def _object_code(name: str, parameters: tuple[Hashable, ...], symbol: str) -> bytes:

@@ -172,6 +172,8 @@ class Recurrence(NamedTuple):
     size: int
 
 
+SLIDE_CHANNELS = 1 << 16  # at most, since a block of pixels must fit in a thread's scratch memory
+
 SLIDE_PIXELS = 8
 """Output pixels that a sliding window sums at once."""
 

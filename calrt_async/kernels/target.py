@@ -3,6 +3,7 @@
 import os
 import platform
 from functools import cache
+from typing import Any
 
 import attrs
 
@@ -53,3 +54,19 @@ def target() -> Target:
     if platform.machine().lower() in ("aarch64", "arm64"):  # NEON has 32 registers
         return Target(cpu, features, lanes=4, tile_rows=5, tile_vectors=4)
     return Target(cpu, features, lanes=4, tile_rows=4, tile_vectors=2)
+
+
+def target_machine() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    llvm_target = binding.Target.from_triple(binding.get_process_triple())
+    return llvm_target.create_target_machine(
+        cpu=target().cpu,
+        features=target().features,
+        opt=3,
+        reloc="static" if llvm_target.name.startswith("x86") else "default",
+        codemodel="jitdefault",
+        jit=True,
+    )

@@ -7,9 +7,10 @@ from functools import cache
 
 import numpy as np
 
+from calrt_async.core.tensors import aligned_bytes
 from calrt_async.errors import Interrupted
 from calrt_async.kernels import table
-from calrt_async.tensors import aligned_bytes
+from calrt_async.kernels.loader import kernel
 
 
 class Team:
@@ -80,8 +81,6 @@ class Seat:
 @cache
 def load_runner() -> tuple[Callable[[int, int, int, int], int], Callable[[int], int]]:
     """The native halves of `Seat.run` and `Seat.assist`. ctypes drops the GIL around each."""
-    from calrt_async.kernels.loader import kernel
-
     status, word = ctypes.c_int64, ctypes.c_void_p  # ctypes converts pointers twice as fast
     return (
         ctypes.CFUNCTYPE(status, word, word, word, word)(kernel("runner.run_steps")),

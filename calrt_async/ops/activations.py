@@ -6,7 +6,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from calrt_async.dtypes import FLOATS, NUMBERS, SIGNED, widen
+from calrt_async.core.dtypes import FLOATS, NUMBERS, SIGNED, widen
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import (
@@ -17,7 +18,6 @@ from calrt_async.ops.checks import (
     require_scalar,
 )
 from calrt_async.ops.elementwise import Binary, Unary, define, erf
-from calrt_async.tensors import TensorType
 
 
 def sigmoid(x: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 
-from calrt_async.tensors import TensorType
+from calrt_async.core.tensors import TensorType
 
 
 class Operator:

@@ -4,7 +4,7 @@ import attrs
 import ml_dtypes
 import numpy as np
 
-from calrt_async.dtypes import (
+from calrt_async.core.dtypes import (
     BOOL,
     INT64,
     INTEGERS,
@@ -14,10 +14,10 @@ from calrt_async.dtypes import (
     from_onnx,
     widen,
 )
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import InputError, ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import require_choice
-from calrt_async.tensors import TensorType
 
 _POWERS_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
-from calrt_async.tensors import Shape, TensorType
 
 
 def require_dtype(x: TensorType, allowed: Collection[np.dtype]) -> None:

@@ -8,12 +8,12 @@ import attrs
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from calrt_async.core.graph import Graph
+from calrt_async.core.limits import check_size
+from calrt_async.core.tensors import TensorInfo
 from calrt_async.errors import InputError, ModelError
-from calrt_async.graph import Graph
-from calrt_async.limits import check_size
 from calrt_async.ops.base import Body, ControlFlow, operator
 from calrt_async.ops.checks import single
-from calrt_async.tensors import TensorInfo
 
 
 @operator("If")

@@ -5,7 +5,8 @@ import math
 import attrs
 import numpy as np
 
-from calrt_async.dtypes import FLOATS, widen
+from calrt_async.core.dtypes import FLOATS, widen
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import operator
 from calrt_async.ops.checks import (
@@ -16,7 +17,6 @@ from calrt_async.ops.checks import (
     require_shape,
 )
 from calrt_async.ops.window import Window, Windowed
-from calrt_async.tensors import Shape, TensorType
 
 
 @attrs.frozen(kw_only=True)

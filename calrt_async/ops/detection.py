@@ -5,9 +5,10 @@ import math
 import attrs
 import numpy as np
 
-from calrt_async import dtypes
+from calrt_async.core import dtypes
+from calrt_async.core.limits import check_size
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import InputError, ModelError
-from calrt_async.limits import check_size
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import (
     require_choice,
@@ -16,7 +17,6 @@ from calrt_async.ops.checks import (
     require_same_dtype,
     single,
 )
-from calrt_async.tensors import TensorType
 
 
 @operator("NonMaxSuppression", since=10)

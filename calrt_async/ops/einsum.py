@@ -8,11 +8,11 @@ from typing import Final
 import attrs
 import numpy as np
 
-from calrt_async import dtypes
+from calrt_async.core import dtypes
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import broadcast, require_dtype, require_same_dtype
-from calrt_async.tensors import TensorType
 
 _TERM: Final = re.compile(r"[A-Za-z]*(\.\.\.[A-Za-z]*)?")
 

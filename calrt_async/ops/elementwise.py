@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 import attrs
 import numpy as np
 
-from calrt_async.dtypes import (
+from calrt_async.core.dtypes import (
     BOOL,
     BOOLS,
     FLOATS,
@@ -19,10 +19,10 @@ from calrt_async.dtypes import (
     STRING,
     widen,
 )
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import InputError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import broadcast, require_choice, require_dtype, require_same_dtype
-from calrt_async.tensors import TensorType
 
 
 class Elementwise(Operator):

@@ -4,11 +4,11 @@ import attrs
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from calrt_async import dtypes
+from calrt_async.core import dtypes
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import require_dtype, require_rank, resolve_axis, single
-from calrt_async.tensors import Shape, TensorType
 
 
 @operator("DFT", since=17)

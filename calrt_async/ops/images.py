@@ -6,9 +6,10 @@ import math
 import attrs
 import numpy as np
 
-from calrt_async import dtypes
+from calrt_async.core import dtypes
+from calrt_async.core.limits import check_size
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError
-from calrt_async.limits import check_size
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import (
     integers,
@@ -19,7 +20,6 @@ from calrt_async.ops.checks import (
 )
 from calrt_async.ops.extras import import_extra
 from calrt_async.ops.window import Window, Windowed
-from calrt_async.tensors import TensorType
 
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
 

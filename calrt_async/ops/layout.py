@@ -5,6 +5,7 @@ from itertools import accumulate
 import attrs
 import numpy as np
 
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import (
@@ -18,7 +19,6 @@ from calrt_async.ops.checks import (
     require_same_dtype,
     resolve_axis,
 )
-from calrt_async.tensors import Shape, TensorType
 
 
 @operator("Transpose")

@@ -3,7 +3,8 @@
 import attrs
 import numpy as np
 
-from calrt_async.dtypes import NUMBERS, widen
+from calrt_async.core.dtypes import NUMBERS, widen
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import (
@@ -13,7 +14,6 @@ from calrt_async.ops.checks import (
     require_rank,
     require_same_dtype,
 )
-from calrt_async.tensors import Shape, TensorType
 
 
 def product_shape(a: Shape, b: Shape) -> Shape:

@@ -3,11 +3,11 @@
 import attrs
 import numpy as np
 
-from calrt_async import dtypes
+from calrt_async.core import dtypes
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import require_dtype, require_rank
-from calrt_async.tensors import Shape, TensorType
 
 
 @attrs.frozen(kw_only=True)

@@ -5,7 +5,8 @@ import math
 import attrs
 import numpy as np
 
-from calrt_async.dtypes import FLOATS, from_onnx, widen
+from calrt_async.core.dtypes import FLOATS, from_onnx, widen
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError, UnsupportedError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import (
@@ -19,7 +20,6 @@ from calrt_async.ops.checks import (
     resolve_axes,
     resolve_axis,
 )
-from calrt_async.tensors import TensorType
 
 
 def _mean(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:

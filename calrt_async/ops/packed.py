@@ -8,10 +8,10 @@ import attrs
 import ml_dtypes
 import numpy as np
 
-from calrt_async import dtypes
+from calrt_async.core import dtypes
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError, UnsupportedError
 from calrt_async.ops.base import Operator, operator
-from calrt_async.tensors import TensorType
 
 # The sixteen levels of the IQ4 formats.
 _LEVELS: Final = np.array(

@@ -6,7 +6,8 @@ from functools import reduce
 import attrs
 import numpy as np
 
-from calrt_async.dtypes import FLOATS, INT64, NUMBERS, widen
+from calrt_async.core.dtypes import FLOATS, INT64, NUMBERS, widen
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError, UnsupportedError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import (
@@ -21,7 +22,6 @@ from calrt_async.ops.checks import (
 from calrt_async.ops.reductions import lowest
 from calrt_async.ops.slicing import require_in_range
 from calrt_async.ops.window import Window, Windowed
-from calrt_async.tensors import Shape, TensorType
 
 
 @attrs.frozen(kw_only=True)

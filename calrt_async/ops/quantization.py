@@ -9,14 +9,14 @@ import attrs
 import ml_dtypes
 import numpy as np
 
-from calrt_async import dtypes
+from calrt_async.core import dtypes
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.cast import cast
 from calrt_async.ops.checks import require_dtype, require_same_dtype, resolve_axis
 from calrt_async.ops.conv import Convolution, convolve
 from calrt_async.ops.matmul import product_shape
-from calrt_async.tensors import Shape, TensorType
 
 _UINT8: Final = np.dtype(np.uint8)
 _INT32: Final = np.dtype(np.int32)

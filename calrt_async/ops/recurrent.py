@@ -7,12 +7,12 @@ from typing import ClassVar, Final
 import attrs
 import numpy as np
 
-from calrt_async.dtypes import FLOATS
+from calrt_async.core.dtypes import FLOATS
+from calrt_async.core.limits import check_size
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import InputError, ModelError, UnsupportedError
-from calrt_async.limits import check_size
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import require_choice, require_dtype
-from calrt_async.tensors import Shape, TensorType
 
 Activation = Callable[[np.ndarray], np.ndarray]
 State = tuple[np.ndarray, ...]

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import attrs
 import numpy as np
 
-from calrt_async.dtypes import BOOL, BOOLS, INT64, INTEGERS, NUMBERS, widen
+from calrt_async.core.dtypes import BOOL, BOOLS, INT64, INTEGERS, NUMBERS, widen
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import known, listed, require_dtype, resolve_axis
-from calrt_async.tensors import Shape, TensorType
 
 Axes = tuple[int, ...]
 

@@ -9,8 +9,8 @@ from functools import cache
 import attrs
 
 from calrt_async import ops
+from calrt_async.core.graph import Node
 from calrt_async.errors import InputError, ModelError, UnsupportedError
-from calrt_async.graph import Node
 from calrt_async.ops.base import Operator
 from calrt_async.ops.signature import signature_of
 
@@ -71,7 +71,7 @@ class OperatorRegistry:
         """The newest class that is not newer than `opset`. Custom ones go before built-in ones."""
         key = (domain, op_type)
         custom = _newest(self._custom.get(key, ()), opset)
-        return custom or _newest(_common().get(key) or _built_in().get(key, ()), opset)
+        return custom or _newest(_built_in_versions(key), opset)
 
     def implements(self, domain: str, op_type: str, opset: int) -> bool:
         return self.find(domain, op_type, opset) is not None
@@ -106,6 +106,15 @@ class OperatorRegistry:
             return cls(**signature.arguments(node))
         except (TypeError, ValueError) as error:  # as attrs' validators and converters raise
             raise ModelError(f"an attribute is not acceptable: {error}") from error
+
+
+def is_built_in(cls: type[Operator]) -> bool:
+    """Whether the class is itself one of ours, and so may be folded and merged. No subclass is."""
+    return bool(cls.op_type) and cls in _built_in_versions((cls.domain, cls.op_type))
+
+
+def _built_in_versions(key: tuple[str, str]) -> list[type[Operator]]:
+    return _common().get(key) or _built_in().get(key, [])
 
 
 def _newest(classes: Iterable[type[Operator]], opset: int) -> type[Operator] | None:

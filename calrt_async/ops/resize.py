@@ -7,9 +7,10 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from calrt_async.dtypes import FLOATS, INTEGERS, NUMBERS, widen
+from calrt_async.core.dtypes import FLOATS, INTEGERS, NUMBERS, widen
+from calrt_async.core.limits import check_size
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError
-from calrt_async.limits import check_size
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import (
     integers,
@@ -20,7 +21,6 @@ from calrt_async.ops.checks import (
     require_rank,
     resolve_axes,
 )
-from calrt_async.tensors import TensorType
 
 _TRANSFORMS = (
     "half_pixel",

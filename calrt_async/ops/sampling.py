@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from calrt_async import dtypes
+from calrt_async.core import dtypes
+from calrt_async.core.limits import check_size
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError
-from calrt_async.limits import check_size
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import (
     require_choice,
@@ -19,7 +20,6 @@ from calrt_async.ops.checks import (
     require_shape,
 )
 from calrt_async.ops.conv import Convolution
-from calrt_async.tensors import TensorType
 
 # Each spatial axis multiplies the number of taps by two or four.
 _MAX_RANK = 8

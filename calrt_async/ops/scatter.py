@@ -5,7 +5,8 @@ from typing import Final
 import attrs
 import numpy as np
 
-from calrt_async import dtypes
+from calrt_async.core import dtypes
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import InputError, ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import (
@@ -17,7 +18,6 @@ from calrt_async.ops.checks import (
     resolve_axis,
 )
 from calrt_async.ops.slicing import require_in_range
-from calrt_async.tensors import Shape, TensorType
 
 _COMBINERS: Final[dict[str, np.ufunc]] = {
     "add": np.add,

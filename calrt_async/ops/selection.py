@@ -3,12 +3,12 @@
 import attrs
 import numpy as np
 
-from calrt_async import dtypes
+from calrt_async.core import dtypes
+from calrt_async.core.limits import check_size
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import InputError, ModelError
-from calrt_async.limits import check_size
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import require_dtype, resolve_axis, single
-from calrt_async.tensors import TensorType
 
 
 @operator("TopK")

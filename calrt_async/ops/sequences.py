@@ -5,11 +5,11 @@ from typing import Any
 import attrs
 import numpy as np
 
+from calrt_async.core.limits import check_size
+from calrt_async.core.tensors import TensorInfo
 from calrt_async.errors import InputError, ModelError
-from calrt_async.limits import check_size
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import resolve_axis, single
-from calrt_async.tensors import TensorInfo
 
 Tensors = list[np.ndarray]
 

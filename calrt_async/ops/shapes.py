@@ -5,8 +5,9 @@ import math
 import attrs
 import numpy as np
 
-from calrt_async import tensors
-from calrt_async.dtypes import FLOAT32, FLOATS, INT64, SIGNED, STRING, widen
+from calrt_async.core import tensors
+from calrt_async.core.dtypes import FLOAT32, FLOATS, INT64, SIGNED, STRING, widen
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import (
@@ -16,7 +17,6 @@ from calrt_async.ops.checks import (
     require_same_dtype,
     require_scalar,
 )
-from calrt_async.tensors import TensorType
 
 
 class ShapeReader(Operator):

@@ -9,10 +9,10 @@ from typing import Any, Union, cast, get_args, get_origin
 import attrs
 import numpy as np
 
+from calrt_async.core.graph import Graph, Node
+from calrt_async.core.tensors import TensorInfo
 from calrt_async.errors import ModelError
-from calrt_async.graph import Graph, Node
 from calrt_async.ops.base import ControlFlow, Operator
-from calrt_async.tensors import TensorInfo
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 

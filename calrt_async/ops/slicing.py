@@ -3,7 +3,8 @@
 import attrs
 import numpy as np
 
-from calrt_async.dtypes import INDICES, STRING
+from calrt_async.core.dtypes import INDICES, STRING
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import InputError, ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import (
@@ -18,7 +19,6 @@ from calrt_async.ops.checks import (
     resolve_axes,
     resolve_axis,
 )
-from calrt_async.tensors import TensorType
 
 Widths = list[tuple[int, int]]
 """For each axis, how many elements are added before and after it. Negative ones are cut off."""

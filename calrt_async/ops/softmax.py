@@ -5,10 +5,10 @@ import math
 import attrs
 import numpy as np
 
-from calrt_async.dtypes import FLOATS, widen
+from calrt_async.core.dtypes import FLOATS, widen
+from calrt_async.core.tensors import TensorType
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import require_dtype, resolve_axis
-from calrt_async.tensors import TensorType
 
 
 @attrs.frozen

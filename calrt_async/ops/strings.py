@@ -6,13 +6,13 @@ from typing import Any, Final
 import attrs
 import numpy as np
 
-from calrt_async import dtypes
+from calrt_async.core import dtypes
+from calrt_async.core.limits import check_size
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError
-from calrt_async.limits import check_size
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import require_choice, require_dtype, require_rank
 from calrt_async.ops.extras import import_extra
-from calrt_async.tensors import TensorType
 
 _CASES: Final[dict[str, Callable[[str], str]]] = {
     "NONE": str,

@@ -6,11 +6,11 @@ from typing import Any
 import attrs
 import numpy as np
 
-from calrt_async.dtypes import BOOL
+from calrt_async.core.dtypes import BOOL
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError, UnsupportedError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import integers, known, listed, require_scalar, resolve_axes
-from calrt_async.tensors import Shape, TensorType
 
 
 @operator("Identity")

@@ -6,11 +6,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import attrs
 
+from calrt_async.core.limits import check_size
+from calrt_async.core.tensors import Shape
 from calrt_async.errors import ModelError
-from calrt_async.limits import check_size
 from calrt_async.ops.base import Operator
 from calrt_async.ops.checks import require_at_least, require_choice
-from calrt_async.tensors import Shape
 
 Index = tuple[Any, ...]
 

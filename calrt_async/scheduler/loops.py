@@ -13,7 +13,7 @@ import sniffio
 
 
 class _ThisThread(threading.local):
-    loop: "Loop | None" = None
+    loop: "EventLoop | None" = None
 
 
 _this_thread = _ThisThread()
@@ -29,7 +29,7 @@ class Waiter(Protocol):
         """Whether the task was cancelled, even if it has yet to notice. For any thread."""
 
 
-class Loop:
+class EventLoop:
     """A running event loop, as other threads reach it."""
 
     def __init__(self, native: Any, call_from_thread: Callable[[Callable[[], None]], Any]) -> None:
@@ -69,7 +69,7 @@ class Loop:
         raise NotImplementedError
 
 
-class _AsyncioLoop(Loop):
+class _AsyncioLoop(EventLoop):
     def __init__(self, native: asyncio.AbstractEventLoop) -> None:
         super().__init__(native, native.call_soon_threadsafe)
 
@@ -88,7 +88,7 @@ class _AsyncioLoop(Loop):
         return task.cancel
 
 
-class _TrioLoop(Loop):
+class _TrioLoop(EventLoop):
     def __init__(self, token: Any) -> None:
         super().__init__(token, token.run_sync_soon)
 
@@ -137,9 +137,9 @@ class _TrioWaiter:
         return self._lowlevel.Abort.SUCCEEDED
 
 
-def running_loop() -> Loop:
+def running_loop() -> EventLoop:
     """The loop that the caller runs in. Raises RuntimeError if there is none."""
-    kind: Callable[[Any], Loop]
+    kind: Callable[[Any], EventLoop]
     native: Any
     if sniffio.thread_local.name == "trio":
         import trio
@@ -153,7 +153,7 @@ def running_loop() -> Loop:
     return loop
 
 
-def running_loop_if_any() -> Loop | None:
+def running_loop_if_any() -> EventLoop | None:
     with contextlib.suppress(RuntimeError):
         return running_loop()
     return None

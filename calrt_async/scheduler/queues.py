@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from calrt_async.scheduler.stats import Meter
 
 if TYPE_CHECKING:
-    from calrt_async.devices.buffers import BufferJob
+    from calrt_async.devices.buffers.buffer import BufferJob
     from calrt_async.devices.deployment import Deployment
-    from calrt_async.devices.device import OpenDevice
+    from calrt_async.devices.open_device import OpenDevice
     from calrt_async.scheduler.batching import Batching
     from calrt_async.scheduler.future import Future
     from calrt_async.scheduler.outputs import Outputs

@@ -22,7 +22,7 @@ from calrt_async.scheduler.threads import Chores
 
 if TYPE_CHECKING:
     from calrt_async.devices.deployment import Deployment
-    from calrt_async.devices.device import OpenDevice
+    from calrt_async.devices.open_device import OpenDevice
     from calrt_async.scheduler.batching import Batching
     from calrt_async.scheduler.stats import Stats
 

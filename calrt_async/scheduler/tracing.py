@@ -11,7 +11,7 @@ from collections import deque
 from typing import IO, TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from calrt_async.compiler import StepInfo
+    from calrt_async.planning.plan import StepInfo
 
 MAX_EVENTS = 500_000
 

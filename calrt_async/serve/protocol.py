@@ -8,10 +8,10 @@ import numpy as np
 import pydantic
 import pydantic_core
 
+from calrt_async.core.limits import MAX_RANK, check_size
+from calrt_async.core.tensors import TensorInfo
 from calrt_async.errors import InputError, ModelError, UnsupportedError
-from calrt_async.limits import MAX_RANK, check_size
 from calrt_async.serve import tensor_data
-from calrt_async.tensors import TensorInfo
 
 MODEL_VERSION = "1"
 """A name stands for one model, but clients often ask for a version all the same."""

@@ -11,7 +11,7 @@ from calrt_async import Runtime
 from calrt_async.errors import DeviceLostError, InputError
 from calrt_async.serve.app import create_app
 from calrt_async.serve.bodies import MAX_BODY_BYTES
-from calrt_async.serve.catalog import load_models
+from calrt_async.serve.loading import load_models
 
 __all__ = ["create_deployment"]
 

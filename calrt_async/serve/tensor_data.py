@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 import pydantic_core
 
+from calrt_async.core.tensors import Shape
 from calrt_async.errors import InputError, UnsupportedError
-from calrt_async.tensors import Shape
 
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(np.bool_),

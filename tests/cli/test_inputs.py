@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from onnx import helper, numpy_helper
 
-from calrt_async import InputError, TensorInfo, limits
+from calrt_async import InputError, TensorInfo
 from calrt_async.cli import json_tensors, tensor_files
+from calrt_async.core import limits
 from tests.support.models import graph_model
 
 X = np.float32([[1, -2.5], [3, 4]])

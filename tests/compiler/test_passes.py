@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from calrt_async.compiler import OPTIMISATIONS
+from calrt_async.compiler.passes import OPTIMISATIONS
 from calrt_async.errors import InputError
 from tests.support.engine import assert_close, compile_model, random, run_traced
 from tests.support.models import parse_model, run_onnxruntime

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calrt_async.compiler import OPTIMISATIONS
+from calrt_async.compiler.passes import OPTIMISATIONS
 from tests.support.differential import assert_same, seeds
 from tests.support.models import run_compiled, run_onnxruntime
 from tests.support.random_graphs import RandomGraph

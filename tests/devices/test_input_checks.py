@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from calrt_async import InputError, TensorInfo
-from calrt_async.devices.inputs import InputChecker
+from calrt_async.devices.input_checks import InputChecker
 
 
 def checker(dtype, shape=None, **kind):

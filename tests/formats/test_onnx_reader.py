@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from calrt_async.dtypes import ONNX_DTYPES
+from calrt_async.core.dtypes import ONNX_DTYPES
+from calrt_async.core.limits import MAX_NESTING
+from calrt_async.core.tensors import Quantization
 from calrt_async.errors import InputError, ModelError, UnsupportedError
 from calrt_async.formats.onnx_reader import read_onnx, read_tensor
 from calrt_async.formats.onnx_writer import write_onnx
-from calrt_async.limits import MAX_NESTING
-from calrt_async.tensors import Quantization
 from tests.support import sample_models
 from tests.support.models import graph_model, node_model, parse_model, run_onnxruntime
 from tests.support.sample_models import SAMPLES, ramp, sample_feed

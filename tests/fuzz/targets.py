@@ -11,12 +11,13 @@ import onnx
 import xxhash
 from onnx import numpy_helper
 
-from calrt_async.calbin import Calbin
-from calrt_async.compiler import Executor, compile_graph
+from calrt_async.api.calbin import Calbin
+from calrt_async.core.limits import check_size
+from calrt_async.engine.executor import Executor
+from calrt_async.engine.program import compile_graph
 from calrt_async.errors import InputError, Interrupted
 from calrt_async.formats.sources import read_model
 from calrt_async.kernels.team import Seat
-from calrt_async.limits import check_size
 from calrt_async.ops.registry import OperatorRegistry
 from calrt_xg import XgModel, read_xgdb, write_xgdb
 from tests.fuzz.mutations import mutate_bytes, mutate_json, mutate_model

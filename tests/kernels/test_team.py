@@ -4,7 +4,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from calrt_async.compiler import Executor
+from calrt_async.engine.executor import Executor
 from calrt_async.errors import Interrupted
 from calrt_async.kernels.team import Seat, Team
 from tests.support.engine import compile_model, random

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from calrt_async.core.graph import Node
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError
-from calrt_async.graph import Node
 from calrt_async.ops.registry import OperatorRegistry
-from calrt_async.tensors import TensorType
 
 
 def f(*shape, dtype=np.float32):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import calrt_async
-from calrt_async import limits
+from calrt_async.core import limits
 from calrt_async.errors import CalrtError, InputError
 from tests.support.differential import assert_close, assert_model_agrees, normal
 from tests.support.models import parse_model, run_compiled

@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calrt_async.compiler import compile_graph
+from calrt_async.core.tensors import TensorType
+from calrt_async.engine.program import compile_graph
 from calrt_async.errors import ModelError
 from calrt_async.formats.onnx_reader import read_onnx
 from calrt_async.ops.registry import OperatorRegistry
-from calrt_async.tensors import TensorType
 from tests.support.differential import assert_node_agrees, normal, positional_model, run_outputs
 
 SIZES = {"a": 2, "b": 3, "c": 1, "d": 4, "E": 5}

@@ -10,7 +10,7 @@ import pytest
 
 import calrt_async as calrt
 from calrt_async.backend import hookimpl
-from calrt_async.graph import Node
+from calrt_async.core.graph import Node
 from calrt_async.operators import Operator, OperatorInfo, TensorType, built_in, operator
 from calrt_async.ops.registry import OperatorRegistry
 from tests.support.models import parse_model

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from calrt_async import limits
+from calrt_async.core import limits
 from calrt_async.errors import CalrtError, InputError
 from tests.support.differential import assert_model_agrees, assert_node_agrees, normal
 from tests.support.models import parse_model, run_compiled

@@ -9,7 +9,7 @@ import pytest
 
 import calrt_async as calrt
 from calrt_async.serve import create_app
-from calrt_async.serve.catalog import load_models
+from calrt_async.serve.loading import load_models
 from calrt_async.serve.server import run_server
 from tests.serve import models
 from tests.support.models import parse_model

@@ -3,10 +3,10 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from calrt_async.compiler import propagate_types
+from calrt_async.compiler.portable import propagate_types
+from calrt_async.core.tensors import TensorType
 from calrt_async.formats.onnx_reader import read_onnx
 from calrt_async.ops.registry import OperatorRegistry
-from calrt_async.tensors import TensorType
 from tests.support.models import node_model, run_compiled, run_onnxruntime
 
 seeds = st.integers(0, 2**16)

@@ -3,7 +3,8 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from calrt_async.compiler import Executor, compile_graph
+from calrt_async.engine.executor import Executor
+from calrt_async.engine.program import compile_graph
 from calrt_async.formats.onnx_reader import read_onnx
 from calrt_async.kernels import table
 from calrt_async.kernels.team import Seat

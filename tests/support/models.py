@@ -54,7 +54,8 @@ def run_reference(model, feed):
 
 def run_compiled(model, feed, **options):
     """Run on the compiler alone, below the plugins and the scheduler."""
-    from calrt_async.compiler import Executor, compile_graph
+    from calrt_async.engine.executor import Executor
+    from calrt_async.engine.program import compile_graph
     from calrt_async.formats.onnx_reader import read_onnx
     from calrt_async.kernels.team import Seat
     from calrt_async.ops.registry import OperatorRegistry

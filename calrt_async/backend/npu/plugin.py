@@ -14,7 +14,7 @@ from calrt_async.backend.types import BackendInfo, DeviceInfo
 if TYPE_CHECKING:
     import numpy as np
 
-    from calrt_async.backend.npu.device import Npu
+    from calrt_async.backend.npu.chip import Npu
     from calrt_async.backend.npu.simulator import Simulator
     from calrt_async.backend.npu.workspace import ConfiguredModel
     from calrt_async.backend.types import (
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
         PowerMode,
         Request,
     )
-    from calrt_async.graph import ModelSource
-    from calrt_async.tensors import TensorType
+    from calrt_async.core.graph import ModelSource
+    from calrt_async.core.tensors import TensorType
 
 
 class NpuBackend:
@@ -43,7 +43,7 @@ class NpuBackend:
 
     def create_npu(self, info: DeviceInfo, settings: NpuSettings, host: Host) -> Npu:
         # Imported here because it brings in the compiler, which discovery must do without.
-        from calrt_async.backend.npu.device import Npu
+        from calrt_async.backend.npu.chip import Npu
 
         return Npu(info, settings, host, self.link_class)
 

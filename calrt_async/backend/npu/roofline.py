@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Final
 if TYPE_CHECKING:
     from calrt_async.backend.npu.settings import NpuSettings
     from calrt_async.backend.types import PowerMode
-    from calrt_async.compiler import Work
+    from calrt_async.planning.plan import Work
 
 CLOCK_SCALE: Final = {"balance": 0.75, "high_performance": 1.0}
 LAUNCH_CYCLES: Final = 1000

@@ -11,7 +11,7 @@ from calrt_async.backend.faults import Fault
 from calrt_async.backend.settings import Rule
 
 if TYPE_CHECKING:
-    from calrt_async.backend.npu.device import Npu
+    from calrt_async.backend.npu.chip import Npu
     from calrt_async.backend.npu.ledger import SimulatorStats
 
 _COUNT = Rule(int, minimum=0)

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 import attrs
 import numpy as np
 
-from calrt_async.compiler import Executor, Program
+from calrt_async.engine.executor import Executor
+from calrt_async.engine.program import Program
 
 if TYPE_CHECKING:
-    from calrt_async.backend.npu.device import Npu
+    from calrt_async.backend.npu.chip import Npu
     from calrt_async.backend.types import LoadOptions
-    from calrt_async.graph import ModelSource
+    from calrt_async.core.graph import ModelSource
 
 
 @attrs.define(eq=False, kw_only=True)

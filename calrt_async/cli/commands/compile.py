@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
+from calrt_async.api.calbin import Calbin
 from calrt_async.bench.text import Table, byte_size
-from calrt_async.calbin import Calbin
 from calrt_async.cli import models, options, terminal
 from calrt_async.errors import InputError
 

@@ -6,17 +6,17 @@ import attrs
 import typer
 
 from calrt_async import Runtime
+from calrt_async.api.model_info import describe_model
 from calrt_async.bench.text import ABSENT, Table, byte_size, dtype_name, percent
 from calrt_async.cli import models, options, terminal
 from calrt_async.cli.runtimes import open_runtime
 from calrt_async.cli.shapes import InputShapes
-from calrt_async.devices.inputs import describe
+from calrt_async.core.graph import ModelSource
+from calrt_async.core.tensors import Shape, TensorInfo
+from calrt_async.devices.input_checks import describe
 from calrt_async.devices.placement import HOST, NodePlacement
 from calrt_async.errors import DeviceError, ModelError, UnsupportedError
 from calrt_async.formats.sources import model_names
-from calrt_async.graph import ModelSource
-from calrt_async.model_info import describe_model
-from calrt_async.tensors import Shape, TensorInfo
 
 
 @attrs.frozen(kw_only=True)

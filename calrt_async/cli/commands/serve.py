@@ -46,7 +46,7 @@ def command(
     An ONNX file is served under its stem, and each model of a calbin under its own name.
     """
     try:
-        from calrt_async.serve.catalog import load_models
+        from calrt_async.serve.loading import load_models
         from calrt_async.serve.server import run_server
     except ImportError as error:
         raise UnsupportedError(

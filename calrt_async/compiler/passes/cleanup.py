@@ -5,23 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from calrt_async import limits
 from calrt_async.compiler.draft import Call, Editor
 from calrt_async.compiler.failures import raise_for
-from calrt_async.dtypes import ONNX_DTYPES, ONNX_NUMBERS
+from calrt_async.core import limits
+from calrt_async.core.dtypes import ONNX_DTYPES, ONNX_NUMBERS
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, evaluate
 from calrt_async.ops.cast import Cast, CastLike
 from calrt_async.ops.control import If
 from calrt_async.ops.quantization import DequantizeLinear
+from calrt_async.ops.registry import is_built_in
 from calrt_async.ops.views import Dropout, Identity
-from calrt_async.tensors import TensorType
 
 _TWIN_BYTES = 256  # constants up to this size are compared by content
-
-
-def is_built_in(cls: type[Operator]) -> bool:
-    return cls.__module__.startswith("calrt_async.ops.")
 
 
 def drop_identities(edit: Editor, call: Call) -> str | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from calrt_async.compiler.draft import Call, Editor
 from calrt_async.compiler.internal_ops import Affine
-from calrt_async.dtypes import FLOAT32
+from calrt_async.core.dtypes import FLOAT32
 from calrt_async.ops import elementwise as math
 from calrt_async.ops.base import Operator
 from calrt_async.ops.conv import Conv

@@ -7,10 +7,10 @@ from calrt_async.compiler import formulas
 from calrt_async.compiler.draft import Call, Editor, Scope
 from calrt_async.compiler.internal_ops import INT32, UINT8
 from calrt_async.compiler.passes.halves import COMPUTING, MOVING
-from calrt_async.dtypes import FLOAT32, ONNX_DTYPES
+from calrt_async.core.dtypes import FLOAT32, ONNX_DTYPES
+from calrt_async.core.tensors import TensorInfo
 from calrt_async.ops import elementwise, quantization
 from calrt_async.ops.cast import Cast
-from calrt_async.tensors import TensorInfo
 
 
 def fill_dtypes(edit: Editor, call: Call) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from calrt_async.compiler import formulas
 from calrt_async.compiler.draft import Call, Editor
-from calrt_async.dtypes import FLOAT32, HALVES, ONNX_NUMBERS
+from calrt_async.core.dtypes import FLOAT32, HALVES, ONNX_NUMBERS
 from calrt_async.ops import (
     conv,
     einsum,

@@ -19,11 +19,11 @@ from calrt_async.compiler.internal_ops import (
     PackedMatMul,
     Recur,
     Whole,
+    tap_length,
 )
-from calrt_async.compiler.lowering.convolution import tap_length
-from calrt_async.compiler.lowering.windows import MAX_CHANNELS
-from calrt_async.dtypes import FLOAT32
+from calrt_async.core.dtypes import FLOAT32
 from calrt_async.kernels import packing
+from calrt_async.kernels.records import SLIDE_CHANNELS
 from calrt_async.kernels.target import target
 from calrt_async.ops.conv import Conv, Convolution, ConvTranspose
 from calrt_async.ops.elementwise import Add
@@ -82,7 +82,7 @@ def _matmul(edit: Editor, x: str, key: Any, w: np.ndarray) -> str:
 
 
 def _is_depthwise(op: Convolution, w: np.ndarray) -> bool:
-    return 1 < op.group == len(w) <= MAX_CHANNELS and w.shape[1] == 1 and w.ndim <= 4
+    return 1 < op.group == len(w) <= SLIDE_CHANNELS and w.shape[1] == 1 and w.ndim <= 4
 
 
 def _winograd_patch(op: Conv, w: np.ndarray, result: Sequence[Any] | None) -> int:

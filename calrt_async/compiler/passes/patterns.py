@@ -7,7 +7,7 @@ import numpy as np
 
 from calrt_async.compiler.draft import Call, Editor
 from calrt_async.compiler.internal_ops import Attention
-from calrt_async.dtypes import FLOAT32
+from calrt_async.core.dtypes import FLOAT32
 from calrt_async.ops.conv import Conv
 from calrt_async.ops.elementwise import Add, Div, IsNaN, Mul, Pow, Reciprocal, Sqrt, Sub, Where
 from calrt_async.ops.matmul import MatMul

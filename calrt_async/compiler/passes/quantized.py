@@ -9,7 +9,7 @@ import numpy as np
 from calrt_async.compiler.draft import Call, Editor, Scope
 from calrt_async.compiler.internal_ops import INT8, INT32, UINT8, Centre, Encode
 from calrt_async.compiler.passes.decompose import per_channel
-from calrt_async.dtypes import FLOAT32, ONNX_NUMBERS
+from calrt_async.core.dtypes import FLOAT32, ONNX_NUMBERS
 from calrt_async.ops import elementwise as math
 from calrt_async.ops import quantization as q
 from calrt_async.ops.base import Operator

@@ -12,7 +12,7 @@ import numpy as np
 from calrt_async.compiler import formulas
 from calrt_async.compiler.draft import Call, Editor, Scope
 from calrt_async.compiler.internal_ops import Affine, PackedProduct
-from calrt_async.dtypes import FLOAT32
+from calrt_async.core.dtypes import FLOAT32
 from calrt_async.ops.elementwise import Add, Div, Mul, Sub
 
 Coefficient = np.ndarray | None

@@ -11,14 +11,14 @@ from functools import lru_cache
 import numpy as np
 
 from calrt_async.compiler.row_independence import slopes
-from calrt_async.compiler.row_independence.facts import Call, Entangled, Fact, Rows
+from calrt_async.compiler.row_independence.facts import BatchAxis, Entangled, Fact, NodeFacts
 from calrt_async.compiler.row_independence.rules import RULES
+from calrt_async.core.graph import Graph, Node
+from calrt_async.core.tensors import Shape, TensorInfo, TensorType
 from calrt_async.errors import CalrtError, InputError, ModelError, UnsupportedError
-from calrt_async.graph import Graph, Node
 from calrt_async.ops.base import Operator, evaluate
 from calrt_async.ops.registry import OperatorRegistry
 from calrt_async.ops.shapes import ShapeReader
-from calrt_async.tensors import Shape, TensorInfo, TensorType
 
 log = logging.getLogger(__name__)
 
@@ -63,14 +63,14 @@ class RowIndependence:
 
     def _prove(self, row_types: _RowTypes) -> None:
         facts = {
-            info.name: Fact(TensorType(dtype, (1, *shape)), Rows(0))
+            info.name: Fact(TensorType(dtype, (1, *shape)), BatchAxis(0))
             for info, (dtype, shape) in zip(self._graph.inputs, row_types, strict=True)
         }
         with np.errstate(all="ignore"):
             outputs = self._follow(self._graph, facts)
         for info, fact in zip(self._graph.outputs, outputs, strict=True):
             _require_unspoiled(fact)
-            if fact.rows != Rows(0) or fact.type.shape[0] != 1 or fact.slope is not None:
+            if fact.rows != BatchAxis(0) or fact.type.shape[0] != 1 or fact.slope is not None:
                 makers = [node.label for node in self._graph.nodes if info.name in node.outputs]
                 subject = " of ".join([f"output {info.name!r}", *makers])
                 raise _refusal(subject, "its axis 0 does not hold one independent result a row")
@@ -159,8 +159,8 @@ def _step(node: Node, op: Operator, inputs: list[Fact | None]) -> list[Fact]:
     if all(fact.is_fixed for fact in given.values()):
         return [Fact(y) for y in types]
 
-    call = Call(op, inputs, types[0].shape)
-    layouts: Sequence[Rows | None] = [None] * len(types)
+    call = NodeFacts(op, inputs, types[0].shape)
+    layouts: Sequence[BatchAxis | None] = [None] * len(types)
     if has_rows or not all(fact.is_fixed for fact in settings):
         if op.op_type not in RULES:
             raise Entangled("the shape of its output depends on the batch size")
@@ -183,7 +183,7 @@ def _output_types(op: Operator, inputs: list[TensorType | None]) -> Sequence[Ten
 
 
 def _output_slopes(
-    call: Call, types: Sequence[TensorType], has_rows: bool
+    call: NodeFacts, types: Sequence[TensorType], has_rows: bool
 ) -> Sequence[np.ndarray | None] | None:
     op = call.op
     if op.op_type == "Range":

@@ -5,22 +5,22 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.ops.base import Operator
-from calrt_async.tensors import Shape, TensorType
 
 
 class Entangled(Exception):
     """A node may let one row's result depend on the other rows, or on their number."""
 
 
-class Rows(NamedTuple):
+class BatchAxis(NamedTuple):
     """Where the rows lie: `axis` is [outer, batch, inner] flattened, as after merging heads."""
 
     axis: int
     inner: int = 1
 
-    def at(self, axis: int) -> "Rows":
-        return Rows(axis, self.inner)
+    def at(self, axis: int) -> "BatchAxis":
+        return BatchAxis(axis, self.inner)
 
 
 @attrs.frozen(eq=False)
@@ -34,7 +34,7 @@ class Fact:
 
     type: TensorType
     """In a batch of one row."""
-    rows: Rows | None = None
+    rows: BatchAxis | None = None
     slope: np.ndarray | None = None
     spoiled_by: str | None = None
     """The node that made the elements depend on the batch in some other way. The shape is sound."""
@@ -45,7 +45,7 @@ class Fact:
 
 
 @attrs.frozen
-class Call:
+class NodeFacts:
     """One node: the facts about its inputs, and the shape of its first output for a single row."""
 
     op: Operator
@@ -70,7 +70,7 @@ class Call:
             if fact and index not in but and not fact.is_fixed:
                 raise Entangled(f"its input {index} depends on the batch")
 
-    def rows(self, index: int = 0) -> Rows:
+    def rows(self, index: int = 0) -> BatchAxis:
         rows = self[index].rows
         if rows is None:
             raise Entangled(f"its input {index} is shared by all rows, but others are not")

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from calrt_async.compiler.row_independence.facts import Call, Entangled, Fact, Rows
+from calrt_async.compiler.row_independence.facts import BatchAxis, Entangled, Fact, NodeFacts
 from calrt_async.compiler.row_independence.slopes import batch_entry
+from calrt_async.core.tensors import TensorType
 from calrt_async.ops import activations, elementwise
 from calrt_async.ops.checks import listed, resolve_axes
-from calrt_async.tensors import TensorType
 
-Rule = Callable[[Call], Rows | list[Rows]]
+Rule = Callable[[NodeFacts], BatchAxis | list[BatchAxis]]
 """Gives one answer for all outputs, or one for each."""
 
 _ACROSS = "it works across the batch axis"
 
 
-def _match(operands: Iterable[tuple[Fact, dict[int, int]]]) -> Rows:
+def _match(operands: Iterable[tuple[Fact, dict[int, int]]]) -> BatchAxis:
     """Operands that meet row by row. Each comes with its axes' places in the output."""
     operands = list(operands)
     found = set()
@@ -44,30 +44,30 @@ def _aligned(fact: Fact, rank: int) -> tuple[Fact, dict[int, int]]:
     return fact, {axis: axis + rank - fact.type.rank for axis in range(fact.type.rank)}
 
 
-def _broadcast(call: Call) -> Rows:
+def _broadcast(call: NodeFacts) -> BatchAxis:
     return _match(_aligned(fact, len(call.shape)) for fact in call.inputs if fact)
 
 
-def _avoiding(call: Call, rows: Rows, axes: Iterable[int]) -> Rows:
+def _avoiding(call: NodeFacts, rows: BatchAxis, axes: Iterable[int]) -> BatchAxis:
     if rows.axis in {axis % call[0].type.rank for axis in axes}:
         raise Entangled(_ACROSS)
     return rows
 
 
-def _along(axes: Callable[[Any, Call], Iterable[int]]) -> Rule:
+def _along(axes: Callable[[Any, NodeFacts], Iterable[int]]) -> Rule:
     """An operator that keeps the rank of its first input, and works along some of its axes."""
 
-    def rule(call: Call) -> Rows:
+    def rule(call: NodeFacts) -> BatchAxis:
         call.require_fixed(but=(0,))
         return _avoiding(call, call.rows(), axes(call.op, call))
 
     return rule
 
 
-def _dropping(axes: Callable[[Any, Call], Iterable[int]]) -> Rule:
+def _dropping(axes: Callable[[Any, NodeFacts], Iterable[int]]) -> Rule:
     """The same, for one that may remove those axes."""
 
-    def rule(call: Call) -> Rows:
+    def rule(call: NodeFacts) -> BatchAxis:
         call.require_fixed(but=(0,))
         rank = call[0].type.rank
         dropped = [axis % rank for axis in axes(call.op, call)]
@@ -79,12 +79,12 @@ def _dropping(axes: Callable[[Any, Call], Iterable[int]]) -> Rule:
     return rule
 
 
-def _axes(op: Any, call: Call) -> list[int]:
+def _axes(op: Any, call: NodeFacts) -> list[int]:
     given = call.get(1)
     return listed(op.axes, given.type if given else None) or list(range(call[0].type.rank))
 
 
-def _per_sample(op: Any, call: Call) -> range:
+def _per_sample(op: Any, call: NodeFacts) -> range:
     if getattr(op, "training_mode", 0):
         raise Entangled("it takes statistics over the batch")
     if op.op_type == "MaxPool" and op.output_count > 1:
@@ -92,30 +92,30 @@ def _per_sample(op: Any, call: Call) -> range:
     return range(1, call[0].type.rank)
 
 
-def _quantized_axes(op: Any, call: Call) -> Iterable[int]:
+def _quantized_axes(op: Any, call: NodeFacts) -> Iterable[int]:
     if getattr(op, "block_size", 0):
         return range(call[0].type.rank)
     return [op.axis] if call[1].type.size > 1 else []
 
 
-def _layer_normalization(call: Call) -> Rows:
+def _layer_normalization(call: NodeFacts) -> BatchAxis:
     op: Any = call.op
     return _avoiding(call, _broadcast(call), op.axes(len(call.shape)))
 
 
-def _concat(call: Call) -> Rows:
+def _concat(call: NodeFacts) -> BatchAxis:
     op: Any = call.op
     for index in range(len(call.inputs)):
         call.rows(index)
     return _avoiding(call, _broadcast(call), [op.axis])
 
 
-def _transpose(call: Call) -> Rows:
+def _transpose(call: NodeFacts) -> BatchAxis:
     op: Any = call.op
     return call.rows().at(op.order(len(call.shape)).index(call.rows().axis))
 
 
-def _unsqueeze(call: Call) -> Rows:
+def _unsqueeze(call: NodeFacts) -> BatchAxis:
     call.require_fixed(but=(0,))
     added = resolve_axes(_axes(call.op, call), len(call.shape))
     if len(call.shape) == call[0].type.rank:
@@ -124,22 +124,22 @@ def _unsqueeze(call: Call) -> Rows:
     return call.rows().at(kept[call.rows().axis])
 
 
-def _regrouped(call: Call, axis: int) -> Rows:
+def _regrouped(call: NodeFacts, axis: int) -> BatchAxis:
     """The same elements in the same order, with `axis` as the one that grows with the batch."""
     rows = call.rows()
     run = rows.inner * math.prod(call[0].type.shape[rows.axis + 1 :])
     trailing = math.prod(call.shape[axis + 1 :])
     if 0 in call.shape or run % trailing or call.shape[axis] % (run // trailing):
         raise Entangled("it spreads the rows over several axes")
-    return Rows(axis, run // trailing)
+    return BatchAxis(axis, run // trailing)
 
 
-def _flatten(call: Call) -> Rows:
+def _flatten(call: NodeFacts) -> BatchAxis:
     op: Any = call.op
     return _regrouped(call, int(call.rows().axis >= len(call[0].type.shape[: op.axis])))
 
 
-def _reshape(call: Call) -> Rows:
+def _reshape(call: NodeFacts) -> BatchAxis:
     op: Any = call.op
     wanted, source = np.ravel(np.asarray(call[1].type.value)).tolist(), call.rows().axis
     growing = {batch_entry(call[1])} - {None}
@@ -156,34 +156,34 @@ def _reshape(call: Call) -> Rows:
 def _filled(sizes: Fact) -> Fact:
     """A tensor of the given shape that is alike in every row."""
     shape, axis = tuple(np.ravel(np.asarray(sizes.type.value)).tolist()), batch_entry(sizes)
-    rows = None if axis is None else Rows(axis, shape[axis])
+    rows = None if axis is None else BatchAxis(axis, shape[axis])
     return Fact(TensorType(sizes.type.dtype, shape), rows)
 
 
-def _expand(call: Call) -> Rows:
+def _expand(call: NodeFacts) -> BatchAxis:
     return _match(_aligned(fact, len(call.shape)) for fact in (call[0], _filled(call[1])))
 
 
-def _constant_of_shape(call: Call) -> Rows:
+def _constant_of_shape(call: NodeFacts) -> BatchAxis:
     return _match([_aligned(_filled(call[0]), len(call.shape))])
 
 
-def _tile(call: Call) -> Rows:
+def _tile(call: NodeFacts) -> BatchAxis:
     x, repeats = call[0], _filled(call[1])
     if x.rows and repeats.rows:
         raise Entangled(_ACROSS)
     return _match(_aligned(fact, len(call.shape)) for fact in (x, repeats))
 
 
-def _range(call: Call) -> Rows:
+def _range(call: NodeFacts) -> BatchAxis:
     call.require_fixed(but=(1,))
     batch_entry(call[1])
     if [np.asarray(call[index].type.value).item() for index in range(3)] != [0, 1, 1]:
         raise Entangled("it counts to something other than the batch size")
-    return Rows(0)
+    return BatchAxis(0)
 
 
-def _slice(call: Call) -> Rows:
+def _slice(call: NodeFacts) -> BatchAxis:
     op: Any = call.op
     call.require_fixed(but=(0, 2))
     rows, x = call.rows(), call[0].type
@@ -202,7 +202,7 @@ def _slice(call: Call) -> Rows:
     return rows
 
 
-def _resize(call: Call) -> Rows:
+def _resize(call: NodeFacts) -> BatchAxis:
     op: Any = call.op
     call.require_fixed(but=(0, 3))
     rows, sizes = call.rows(), call.get(3)
@@ -217,7 +217,7 @@ def _resize(call: Call) -> Rows:
     return rows
 
 
-def _gather(call: Call) -> Rows:
+def _gather(call: NodeFacts) -> BatchAxis:
     op: Any = call.op
     data, indices = call[0], call[1]
     axis, rank = op.axis % data.type.rank, indices.type.rank
@@ -229,12 +229,16 @@ def _gather(call: Call) -> Rows:
         # Each row may look into its own part of a tensor in which the rows follow one another.
         extent, first = data.type.shape[axis], indices.type.value
         stays_inside = first is not None and np.all((first >= 0) & (first < extent))
-        if data.rows != Rows(axis, extent) or not stays_inside or np.any(indices.slope != extent):
+        if (
+            data.rows != BatchAxis(axis, extent)
+            or not stays_inside
+            or np.any(indices.slope != extent)
+        ):
             raise Entangled("it may read from other rows")
     return indices.rows.at(axis + indices.rows.axis)
 
 
-def _gather_nd(call: Call) -> Rows:
+def _gather_nd(call: NodeFacts) -> BatchAxis:
     op: Any = call.op
     data, indices = call[0], call[1]
     rows = call.rows(1 if indices.rows else 0)
@@ -252,20 +256,25 @@ def _gather_nd(call: Call) -> Rows:
         # The first coordinate must be the row's own number.
         is_first = np.arange(indices.type.shape[-1]) == 0
         own = np.all(indices.slope == is_first) and not np.asarray(indices.type.value)[..., 0].any()
-        safe = bool(own) and not op.batch_dims and data.rows == Rows(0) and data.type.shape[0] == 1
+        safe = (
+            bool(own)
+            and not op.batch_dims
+            and data.rows == BatchAxis(0)
+            and data.type.shape[0] == 1
+        )
     if not safe:
         raise Entangled("it may read from other rows")
     return rows
 
 
-def _gather_elements(call: Call) -> Rows:
+def _gather_elements(call: NodeFacts) -> BatchAxis:
     op: Any = call.op
     call.rows(0)
     call.rows(1)
     return _avoiding(call, _broadcast(call), [op.axis])
 
 
-def _product(call: Call, left: int = 0, right: int = 1) -> Rows:
+def _product(call: NodeFacts, left: int = 0, right: int = 1) -> BatchAxis:
     """A matrix product: every axis but the contracted ones reaches the output."""
     a, b, rank = call[left], call[right], len(call.shape)
     call.require_fixed(but=(left, right))
@@ -280,7 +289,7 @@ def _product(call: Call, left: int = 0, right: int = 1) -> Rows:
 
 
 def _quantized_product(right: int) -> Rule:
-    def rule(call: Call) -> Rows:
+    def rule(call: NodeFacts) -> BatchAxis:
         call.require_fixed(but=(0,))
         of_rows = (2,) if right == 1 else (1, 2, 6, 7)
         if any((fact := call.get(index)) and fact.type.size != 1 for index in of_rows):
@@ -290,7 +299,7 @@ def _quantized_product(right: int) -> Rule:
     return rule
 
 
-def _gemm(call: Call) -> Rows:
+def _gemm(call: NodeFacts) -> BatchAxis:
     op: Any = call.op
     if len(call.shape) != 2:
         raise Entangled("it is analysed only for matrices")
@@ -298,7 +307,7 @@ def _gemm(call: Call) -> Rows:
     return _match(operands + [_aligned(fact, 2) for fact in call.inputs[2:] if fact])
 
 
-def _einsum(call: Call) -> Rows:
+def _einsum(call: NodeFacts) -> BatchAxis:
     op: Any = call.op
     inputs, arrow, output = op.equation.replace(" ", "").partition("->")
     terms = inputs.split(",")
@@ -310,7 +319,7 @@ def _einsum(call: Call) -> Rows:
     )
 
 
-def _with_batch_axes(call: Call, axes: dict[int, int]) -> Rows:
+def _with_batch_axes(call: NodeFacts, axes: dict[int, int]) -> BatchAxis:
     """The inputs in `axes` have one entry for each row on that axis; the others are weights."""
     call.require_fixed(but=tuple(axes))
     present = {index: axis for index, axis in axes.items() if call.get(index)}
@@ -319,7 +328,7 @@ def _with_batch_axes(call: Call, axes: dict[int, int]) -> Rows:
     return _match((call[index], {axis: 0}) for index, axis in present.items())
 
 
-def _recurrent(call: Call) -> list[Rows]:
+def _recurrent(call: NodeFacts) -> list[BatchAxis]:
     axis = 0 if getattr(call.op, "layout", 0) else 1
     rows = _with_batch_axes(call, {0: axis, 4: 0, 5: axis, 6: axis})
     return [rows.at(2 * axis), rows.at(axis), rows.at(axis)]

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from calrt_async.compiler.row_independence.facts import Call, Entangled, Fact
+from calrt_async.compiler.row_independence.facts import Entangled, Fact, NodeFacts
+from calrt_async.core.tensors import TensorType
 from calrt_async.ops.base import evaluate
-from calrt_async.tensors import TensorType
 
 _EXACT_DTYPES = frozenset(map(np.dtype, ("int32", "int64", "float32", "float64")))
 
@@ -20,18 +20,18 @@ def _line(fact: Fact) -> tuple[np.ndarray, np.ndarray]:
     return value, np.zeros_like(value) if fact.slope is None else fact.slope
 
 
-def _one_factor_varies(call: Call) -> bool:
+def _one_factor_varies(call: NodeFacts) -> bool:
     return not np.any(_line(call[0])[1] * _line(call[1])[1])
 
 
-def _divides_exactly(call: Call) -> bool:
+def _divides_exactly(call: NodeFacts) -> bool:
     (value, slope), (divisor, varies) = _line(call[0]), _line(call[1])
     cancels = (value == slope) & (divisor == varies)
     is_exact = (slope == 0) | ((slope % divisor == 0) & (value % divisor == 0))
     return bool(np.all(np.where(varies != 0, cancels, is_exact)))
 
 
-def _never_cross(call: Call) -> bool:
+def _never_cross(call: NodeFacts) -> bool:
     """The two operands keep their order, however large the batch."""
     if len(call.inputs) != 2:
         return False
@@ -46,7 +46,7 @@ _ALWAYS_AFFINE = """
     Add Sub Neg Cast Floor Ceil Where Identity Concat Expand Flatten Reshape Slice Split Squeeze
     Transpose Unsqueeze
 """
-_IS_AFFINE: dict[str, Callable[[Call], bool]] = {
+_IS_AFFINE: dict[str, Callable[[NodeFacts], bool]] = {
     **dict.fromkeys(_ALWAYS_AFFINE.split(), lambda call: True),
     **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"), _never_cross),
     "Max": _never_cross,
@@ -59,7 +59,7 @@ _IS_AFFINE: dict[str, Callable[[Call], bool]] = {
 
 
 def follow(
-    call: Call, sloped: list[int], outputs: Sequence[TensorType]
+    call: NodeFacts, sloped: list[int], outputs: Sequence[TensorType]
 ) -> list[np.ndarray | None] | None:
     """The outputs' slopes, given which inputs have one; or None if they are no longer affine."""
     is_affine = _IS_AFFINE.get(call.op.op_type)

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import numba
 from llvmlite import binding
 
-from calrt_async.kernels.loader import target_machine
+from calrt_async.kernels.target import target_machine
 
 
 def compile_object(name: str, parameters: tuple[Hashable, ...], symbol: str) -> bytes:

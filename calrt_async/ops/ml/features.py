@@ -6,14 +6,14 @@ from typing import Any
 import attrs
 import numpy as np
 
-from calrt_async import dtypes
+from calrt_async.core import dtypes
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import InputError, ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import require_choice, require_dtype, require_rank
 from calrt_async.ops.ml import DOMAIN
 from calrt_async.ops.ml.scores import label_array
 from calrt_async.ops.slicing import require_in_range
-from calrt_async.tensors import TensorType
 
 
 @operator("ArrayFeatureExtractor", domain=DOMAIN)

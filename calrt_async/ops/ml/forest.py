@@ -7,8 +7,8 @@ from typing import Final
 import attrs
 import numpy as np
 
+from calrt_async.core.limits import check_size
 from calrt_async.errors import ModelError
-from calrt_async.limits import check_size
 from calrt_async.ops.checks import require_choice
 
 COMPARISONS: Final[dict[str, np.ufunc]] = {

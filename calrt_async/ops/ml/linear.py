@@ -5,7 +5,8 @@ from functools import cached_property
 import attrs
 import numpy as np
 
-from calrt_async import dtypes
+from calrt_async.core import dtypes
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import require_choice
@@ -17,7 +18,6 @@ from calrt_async.ops.ml.scores import (
     count_rows,
     label_array,
 )
-from calrt_async.tensors import TensorType
 
 
 @attrs.frozen(kw_only=True)

@@ -6,10 +6,10 @@ from typing import Final
 
 import numpy as np
 
-from calrt_async import dtypes
+from calrt_async.core import dtypes
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.checks import require_dtype, require_rank
-from calrt_async.tensors import TensorType
 
 
 def _softmax(scores: np.ndarray, counted: np.ndarray | bool = True) -> np.ndarray:

@@ -6,14 +6,14 @@ from typing import Final
 import attrs
 import numpy as np
 
-from calrt_async import dtypes
+from calrt_async.core import dtypes
+from calrt_async.core.limits import check_size
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError, UnsupportedError
-from calrt_async.limits import check_size
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import require_at_least, require_choice
 from calrt_async.ops.ml import DOMAIN
 from calrt_async.ops.ml.scores import TRANSFORMS, count_rows, label_array
-from calrt_async.tensors import TensorType
 
 _LEAST_PROBABILITY: Final = 1e-7
 _COUPLING_ROUNDS: Final = 100

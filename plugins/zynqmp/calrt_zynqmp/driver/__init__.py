@@ -30,7 +30,6 @@ from calrt_zynqmp.driver.args import (
     SplitArgs,
     SplitConvArgs,
 )
-from calrt_zynqmp.driver.device import Driver, open_device
 from calrt_zynqmp.driver.errors import CoherenceError, CommandError
 from calrt_zynqmp.driver.formats import (
     BIAS_NUM_ALIGNMENT,
@@ -52,6 +51,7 @@ from calrt_zynqmp.driver.formats import (
     scale_pair,
 )
 from calrt_zynqmp.driver.ioctls import Call
+from calrt_zynqmp.driver.routines import Driver, open_device
 from calrt_zynqmp.driver.weights import Allocations, ConvWeights, DeconvWeights
 
 __all__ = [

@@ -17,8 +17,8 @@ from calrt_zynqmp.driver.args import (
     SplitConvArgs,
 )
 from calrt_zynqmp.driver.checks import convolved_size, require_range, require_window
-from calrt_zynqmp.driver.device import Driver
 from calrt_zynqmp.driver.errors import CommandError
+from calrt_zynqmp.driver.routines import Driver
 
 
 class Allocations(AbstractContextManager):

@@ -1,0 +1,1 @@
+"""What applications hold: runtimes, models, devices and calbins."""

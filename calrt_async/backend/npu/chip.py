@@ -1,0 +1,265 @@
+"""The NPU itself: it computes real results from the bytes that reached its memory."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from calrt_async.backend.memory import DeviceMemory
+from calrt_async.backend.npu.ledger import Ledger
+from calrt_async.backend.npu.link import Link
+from calrt_async.backend.npu.roofline import Roofline
+from calrt_async.backend.npu.settings import MEBIBYTE, NpuSettings
+from calrt_async.backend.npu.simulator import LOOSE_CONNECTOR, NpuFaults, Simulator
+from calrt_async.backend.npu.workspace import ConfiguredModel, Workspace
+from calrt_async.backend.types import DeviceTensor, MemoryUsage
+from calrt_async.engine.program import compile_graph
+from calrt_async.errors import DeviceError, DeviceLostError, DeviceMemoryError
+from calrt_async.planning.plan import Work
+
+if TYPE_CHECKING:
+    from calrt_async.backend.types import DeviceInfo, Host, LoadOptions, PowerMode, Request
+    from calrt_async.core.graph import ModelSource
+
+
+class Npu:
+    """One simulated device. `NpuBackend` passes the hooks on to these methods."""
+
+    def __init__(
+        self, info: DeviceInfo, settings: NpuSettings, host: Host, link: type[Link] = Link
+    ) -> None:
+        self.name = info.name
+        self.memory = DeviceMemory(self.name, settings.memory_mb * MEBIBYTE)
+        self.faults = NpuFaults()
+        self.simulator = Simulator(self)
+        self._plugged = True
+        self._settings = settings
+        self._host = host
+        self._link = link(self.name, settings, self.faults.corrupt)
+        self._plug_lock = threading.RLock()
+        self._power_cycle = 0
+        self._models: set[ConfiguredModel] = set()
+        self.reset()
+
+    # Power and plug
+
+    def reset(self) -> None:
+        self._require_power(self._power_cycle)
+        self.lose_memory(keep_peak=False)
+        self.set_power_mode("balance")
+        self.ledger = Ledger(self._settings.slots, half_duplex=self._link.half_duplex)
+        for fault in self.faults.by_name().values():
+            fault.count = 0
+
+    def close(self) -> None:
+        self.lose_memory()
+
+    def set_power_mode(self, mode: PowerMode) -> None:
+        self._roofline = Roofline(self._settings, mode)
+
+    def is_plugged(self) -> bool:
+        with self._plug_lock:  # so that a loose connector is never seen half-way
+            return self._plugged
+
+    def unplug(self) -> None:
+        with self._plug_lock:
+            if self._plugged:
+                self._plugged = False
+                self.lose_memory()
+                self._host.device_lost()
+
+    def replug(self) -> None:
+        with self._plug_lock:
+            if not self._plugged:
+                self._plugged = True
+                self._host.device_returned()
+
+    def lose_memory(self, *, keep_peak: bool = True) -> None:
+        self._power_cycle += 1
+        self.memory.clear(keep_peak=keep_peak)
+
+    def _require_power(self, since: int) -> None:
+        if since != self._power_cycle or not self._plugged:
+            raise DeviceLostError(f"{self.name} was unplugged")
+
+    # Memory
+
+    def allocate(self, nbytes: int) -> int:
+        self._inject_memory_fault()
+        return self.reserve(nbytes)
+
+    def reserve(self, nbytes: int) -> int:
+        """Allocate, if need be at the cost of the workspaces that no request is using."""
+        self._require_power(self._power_cycle)
+        try:
+            return self.memory.allocate(nbytes)
+        except DeviceMemoryError:
+            for model in list(self._models):
+                model.drop_idle()
+        return self.memory.allocate(nbytes)
+
+    def free(self, address: int) -> None:
+        self.memory.free(address)
+
+    def memory_usage(self) -> MemoryUsage:
+        """Idle workspaces do not count as used: whoever needs their room gets it."""
+        models = [model for model in list(self._models) if model.power_cycle == self._power_cycle]
+        idle = sum(workspace.reserved_bytes for model in models for workspace in list(model.idle))
+        usage = self.memory.usage()
+        return MemoryUsage(max(usage.used - idle, 0), usage.peak)
+
+    def copy_to_device(self, address: int, offset: int, data: np.ndarray) -> None:
+        self._copy(data, self.memory.view(address, offset, data.nbytes), to_device=True)
+
+    def copy_from_device(self, address: int, offset: int, out: np.ndarray) -> None:
+        self._copy(self.memory.view(address, offset, out.nbytes), out, to_device=False)
+
+    def _copy(self, source: np.ndarray, target: np.ndarray, *, to_device: bool) -> None:
+        power_cycle = self._power_cycle
+        seconds = self._link.transfer([source], [target], source.nbytes, to_device)
+        self._require_power(power_cycle)
+        self.ledger.add_copy(source.nbytes, seconds, to_device)
+
+    # Models
+
+    def configure(self, source: ModelSource, options: LoadOptions) -> ConfiguredModel:
+        power_cycle = self._power_cycle
+        self._require_power(power_cycle)
+        program = compile_graph(source.graph, operators=options.operators, disable=options.disable)
+        address = None
+        try:
+            address = self.allocate(program.weights.nbytes)
+            self.copy_to_device(address, 0, program.weights)
+            self._require_power(power_cycle)
+        except BaseException:
+            if address is not None:
+                self.free(address)
+            program.close()
+            raise
+        model = ConfiguredModel(
+            npu=self,
+            source=source,
+            options=options,
+            program=program,
+            weights_address=address,
+            power_cycle=power_cycle,
+        )
+        self._models.add(model)
+        return model
+
+    def release(self, model: ConfiguredModel) -> None:
+        model.drop_idle()
+        self._models.discard(model)
+        self.free(model.weights_address)
+        model.program.close()
+
+    # Requests
+
+    def infer(
+        self, model: ConfiguredModel, request: Request, into: Sequence[DeviceTensor] | None = None
+    ) -> Sequence[Any]:
+        """Upload, compute and download; with `into`, leave the outputs in those device tensors."""
+        arrival = time.monotonic()
+        stall = self._admit(model, request)
+        try:
+            workspace = model.idle.pop()
+        except IndexError:
+            workspace = Workspace(model)
+        try:
+            started = time.perf_counter()
+            sent = _arrays(request.inputs)
+            received = workspace.room_for(sent)
+            bytes_in = workspace.input_bytes
+            upload = self._link.transfer(sent, received, bytes_in, True)
+            inputs = _replace_arrays(request.inputs, received)
+            uploaded = time.perf_counter()
+
+            outputs, compute = self.compute(model, workspace, request, inputs, into)
+
+            computed = time.perf_counter()
+            sent = _arrays(outputs)
+            received = [np.empty(y.shape, y.dtype) for y in sent]
+            bytes_out = sum([y.nbytes for y in sent])
+            download = self._link.transfer(sent, received, bytes_out, False)
+            request.transfer_time = uploaded - started + time.perf_counter() - computed
+        finally:
+            model.idle.append(workspace)
+        self._require_power(model.power_cycle)
+
+        compute += stall
+        request.modelled_time = upload + compute + download
+        self.ledger.add_request(bytes_in, bytes_out, upload, compute, download)
+        if self._settings.pace:
+            request.not_before = self.ledger.pace(arrival, upload, compute, download)
+        elif stall:
+            request.not_before = time.monotonic() + stall
+        return _replace_arrays(outputs, received)
+
+    def compute(
+        self,
+        model: ConfiguredModel,
+        workspace: Workspace,
+        request: Request,
+        inputs: Sequence[Any],
+        into: Sequence[DeviceTensor] | None,
+    ) -> tuple[Sequence[Any], float]:
+        """Run in device memory. Return the outputs that go to the host, and the modelled time."""
+        out = None
+        if into is not None:
+            inputs, out = self.resolve(inputs), self.resolve(into)
+        plans: list[Work] = []
+        outputs = workspace.executor.run(
+            inputs, request.seat, out=out, on_work=plans.append, on_step=request.on_step
+        )
+        return outputs if out is None else (), sum(map(self._roofline.seconds, plans))
+
+    def resolve(self, values: Sequence[Any]) -> list[Any]:
+        """The values, with each `DeviceTensor` as an array over its memory."""
+        return [
+            np.ndarray(x.shape, x.dtype, self.memory.view(x.address))
+            if isinstance(x, DeviceTensor)
+            else x
+            for x in values
+        ]
+
+    def _admit(self, model: ConfiguredModel, request: Request) -> float:
+        """Raise the fault that strikes this request, or return for how long it stalls."""
+        self._require_power(model.power_cycle)
+        faults = self.faults
+        if not (faults.unplug.armed or faults.stall.armed or faults.exhaust_memory.armed):
+            return 0.0
+        if severity := faults.unplug.strike():
+            with self._plug_lock:
+                # If the plug was pulled meanwhile, a loose connector must not put it back.
+                self._require_power(model.power_cycle)
+                self.unplug()
+                if severity == LOOSE_CONNECTOR:
+                    self.replug()
+            self._require_power(model.power_cycle)
+        self._inject_memory_fault()
+        stall, watchdog = faults.stall.strike(), self._settings.watchdog
+        if stall >= watchdog:
+            request.not_before = time.monotonic() + watchdog
+            raise DeviceError(f"{self.name} stalled: its watchdog fired after {watchdog:g} s")
+        return stall
+
+    def _inject_memory_fault(self) -> None:
+        if self.faults.exhaust_memory.strike():
+            raise DeviceMemoryError(f"{self.name} is out of memory (an injected fault)")
+
+
+def _arrays(values: Sequence[Any]) -> list[np.ndarray]:
+    """The values that cross the link. Strings and sequences stay on the host."""
+    return [x for x in values if isinstance(x, np.ndarray) and not x.dtype.hasobject]
+
+
+def _replace_arrays(values: Sequence[Any], copies: list[np.ndarray]) -> Sequence[Any]:
+    """The values, with those that crossed the link as they came out on the other side."""
+    if len(copies) == len(values):
+        return copies
+    remaining = iter(copies)
+    return [next(remaining) if _arrays([x]) else x for x in values]

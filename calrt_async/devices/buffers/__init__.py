@@ -1,0 +1,1 @@
+"""Inputs and outputs that stay in device memory."""

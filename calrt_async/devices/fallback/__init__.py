@@ -1,0 +1,1 @@
+"""Running on the host the nodes that a device refuses."""

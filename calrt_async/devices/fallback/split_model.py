@@ -1,0 +1,264 @@
+"""Running a model on a device that refuses some of its nodes; the host takes those."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+
+from calrt_async.backend.types import DeviceTensor, LoadOptions, Request
+from calrt_async.compiler.portable import propagate_types, simplify
+from calrt_async.core.graph import Graph, ModelSource, Node
+from calrt_async.core.tensors import TensorType
+from calrt_async.devices.fallback.partition import count_crossings, partition
+from calrt_async.devices.placement import Placement
+from calrt_async.engine.executor import Executor
+from calrt_async.engine.program import Program, compile_graph
+from calrt_async.errors import DeviceError, InputError, UnsupportedError
+from calrt_async.ops.registry import OperatorRegistry
+
+if TYPE_CHECKING:
+    from calrt_async.devices.open_device import OpenDevice
+
+_LISTED_REASONS = 12
+
+
+class SplitModel:
+    """A model configured as parts that run in turn on the device and on the host.
+
+    With `strict`, a node that the device refuses is an `UnsupportedError` instead.
+    """
+
+    def __init__(
+        self, device: OpenDevice, source: ModelSource, options: LoadOptions, *, strict: bool
+    ) -> None:
+        self._device = device
+        self._operators = options.operators
+        self._output_names = [info.name for info in source.graph.outputs]
+        graph = simplify(source.graph, options.operators)
+        self._graph = graph = _without_renaming(graph, options.operators)
+        refused = _ask_for_refusals(device, graph, options.operators)
+        if strict and refused:
+            raise UnsupportedError(_explain_refusals(device.name, refused))
+        parts = partition(graph, refused)
+        self.placement = Placement(
+            graph, device.name, options.operators, refused=refused, crossings=count_crossings(parts)
+        )
+        self._parts: list[_HostPart | _DevicePart] = []
+        with ExitStack() as undo:
+            for part in parts:
+                runner: _HostPart | _DevicePart
+                if part.on_host:
+                    runner = _HostPart(part.graph, options)
+                else:
+                    piece = attrs.evolve(source, graph=part.graph, csrs=(), original=None)
+                    runner = _DevicePart(device, piece, options)
+                undo.callback(runner.release)
+                self._parts.append(runner)
+            self._release = undo.pop_all()
+        self._computed = {info.name for part in parts for info in part.graph.outputs}
+        self._last_reader = {info.name: part for part in self._parts for info in part.graph.inputs}
+        for info in graph.outputs:
+            self._last_reader.pop(info.name, None)
+
+    def release(self) -> None:
+        self._release.close()
+
+    def infer(self, request: Request) -> list[Any]:
+        inputs = request.inputs
+        values = {info.name: x for info, x in zip(self._graph.inputs, inputs, strict=True)}
+        times = _Times()
+        try:
+            for part in self._parts:
+                _wait_for_device(request)
+                request.inputs = [values[info.name] for info in part.graph.inputs]
+                try:
+                    results = part.infer(request)
+                finally:
+                    times.take_from(request)
+                values.update(zip((info.name for info in part.graph.outputs), results, strict=True))
+                for info in part.graph.inputs:
+                    if self._last_reader.get(info.name) is part:
+                        del values[info.name]
+        finally:
+            request.inputs = inputs  # a pool may try the request again elsewhere
+            times.give_to(request)
+        return self._collect_outputs(values)
+
+    def output_types(self, inputs: Sequence[TensorType]) -> list[TensorType] | None:
+        """The outputs' types for these inputs, or None if they depend on the data."""
+        types = propagate_types(self._graph, inputs, self._operators)
+        if any(info.name not in types for info in self._graph.outputs):
+            return None
+        return [types[info.name] for info in self._graph.outputs]
+
+    def infer_resident(self, request: Request, outputs: Sequence[DeviceTensor]) -> None:
+        """Run between device buffers. Host parts cannot reach those, so the data is staged."""
+        device = self._device
+        resident = request.inputs
+        request.inputs = [self._fetch(x) if isinstance(x, DeviceTensor) else x for x in resident]
+        try:
+            results = self.infer(request)
+        finally:
+            request.inputs = resident
+        for name, target, y in zip(self._output_names, outputs, results, strict=True):
+            if (y.dtype, y.shape) != (target.dtype, target.shape):
+                raise InputError(
+                    f"output {name!r} is {y.dtype} {list(y.shape)}, but its buffer holds "
+                    f"{target.dtype} {list(target.shape)}"
+                )
+        for target, y in zip(outputs, results, strict=True):
+            device.require("copy_to_device")(device.handle, target.address, 0, _as_bytes(y))
+
+    def _fetch(self, tensor: DeviceTensor) -> np.ndarray:
+        array = np.empty(tensor.shape, tensor.dtype)
+        device = self._device
+        device.require("copy_from_device")(device.handle, tensor.address, 0, _as_bytes(array))
+        return array
+
+    def _collect_outputs(self, values: Mapping[str, Any]) -> list[Any]:
+        """The caller owns each output, so an input, a constant or a repeat is copied."""
+        fresh = set(self._computed)
+        outputs = []
+        for name in (info.name for info in self._graph.outputs):
+            value = values[name] if name in values else self._graph.constants[name]
+            outputs.append(value if name in fresh else _copy(value))
+            fresh.discard(name)
+        return outputs
+
+
+class _HostPart:
+    def __init__(self, graph: Graph, options: LoadOptions) -> None:
+        self.graph = graph
+        self._program: Program = compile_graph(
+            graph, operators=options.operators, disable=options.disable
+        )
+        self._idle: deque[Executor] = deque()
+
+    def infer(self, request: Request) -> Sequence[Any]:
+        try:
+            executor = self._idle.pop()
+        except IndexError:
+            executor = Executor(self._program)
+        try:
+            return executor.run(request.inputs, request.seat, on_step=request.on_step)
+        finally:
+            self._idle.append(executor)
+
+    def release(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+        self._program.close()
+
+
+class _DevicePart:
+    def __init__(self, device: OpenDevice, source: ModelSource, options: LoadOptions) -> None:
+        self.graph = source.graph
+        self._device = device
+        self._configured = device.hooks.configure(device.handle, source, options)
+
+    def infer(self, request: Request) -> Sequence[Any]:
+        results = self._device.hooks.infer(self._device.handle, self._configured, request)
+        if not isinstance(results, Sequence) or len(results) != len(self.graph.outputs):
+            names = [info.name for info in self.graph.outputs]
+            raise DeviceError(f"{self._device.name} must return one array for each of {names}")
+        return [np.asarray(y, order="C") if isinstance(y, np.ndarray) else y for y in results]
+
+    def release(self) -> None:
+        if self._device.hooks.release is not None:
+            self._device.hooks.release(self._device.handle, self._configured)
+
+
+@attrs.define
+class _Times:
+    """Adds up the times that a backend reports, since it takes each part for a whole request."""
+
+    transfer: float = 0.0
+    modelled: float | None = None
+
+    def take_from(self, request: Request) -> None:
+        self.transfer += request.transfer_time
+        if request.modelled_time is not None:
+            self.modelled = (self.modelled or 0.0) + request.modelled_time
+        request.transfer_time, request.modelled_time = 0.0, None
+
+    def give_to(self, request: Request) -> None:
+        request.transfer_time, request.modelled_time = self.transfer, self.modelled
+
+
+def _wait_for_device(request: Request) -> None:
+    """A result that the device holds back may not reach the next part any sooner."""
+    if request.not_before is not None:
+        delay, request.not_before = request.not_before - time.monotonic(), None
+        cancelled = threading.Event()
+        with request.on_cancel(cancelled.set):
+            request.seat.raise_if_cancelled()
+            cancelled.wait(min(delay, threading.TIMEOUT_MAX))
+    request.seat.raise_if_cancelled()
+
+
+def _without_renaming(graph: Graph, operators: OperatorRegistry) -> Graph:
+    """Drop the Identity nodes that only name an output, so that no backend has to run them."""
+    read = {name for node in graph.nodes for name in node.reads}
+    renames = {
+        node.outputs[0]: node.inputs[0]
+        for node in graph.nodes
+        if (node.domain, node.op_type) == ("", "Identity")
+        and node.outputs[0] not in read
+        and not operators.is_custom(node)
+    }
+    return attrs.evolve(
+        graph,
+        nodes=tuple(node for node in graph.nodes if renames.keys().isdisjoint(node.outputs)),
+        outputs=tuple(attrs.evolve(y, name=renames.get(y.name, y.name)) for y in graph.outputs),
+    )
+
+
+def _ask_for_refusals(
+    device: OpenDevice, graph: Graph, operators: OperatorRegistry
+) -> dict[Node, str]:
+    # A backend knows a standard operator by name, and would run it as the standard says.
+    built_in = OperatorRegistry()
+    answer = device.require("refuse_nodes")(device.handle, graph) or {}
+    if not isinstance(answer, Mapping) or not answer.keys() <= set(graph.nodes):
+        raise DeviceError(
+            f"{device.name}: calrt_refuse_nodes must map nodes of the given graph to reasons"
+        )
+    refused = {}
+    for node in graph.nodes:
+        if node in answer:
+            refused[node] = str(answer[node])
+        elif operators.is_custom(node) and built_in.implements(
+            node.domain, node.op_type, node.opset
+        ):
+            refused[node] = "a custom operator replaces the standard one"
+    return refused
+
+
+def _explain_refusals(device: str, refused: Mapping[Node, str]) -> str:
+    alike: dict[tuple[str, str], list[Node]] = defaultdict(list)
+    for node, reason in refused.items():
+        alike[node.op_type, reason].append(node)
+    lines = [f"{device} refuses {len(refused)} of the nodes, and strict forbids host fallback:"]
+    for (_, reason), (first, *others) in list(alike.items())[:_LISTED_REASONS]:
+        more = f" and {len(others)} more" if others else ""
+        lines.append(f"  {first.label}{more}: {reason}")
+    if len(alike) > _LISTED_REASONS:
+        lines.append("  ...; load without strict and read model.placement for the rest")
+    return "\n".join(lines)
+
+
+def _as_bytes(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, list):
+        return [element.copy() for element in value]
+    return None if value is None else value.copy()

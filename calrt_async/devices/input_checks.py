@@ -1,0 +1,170 @@
+"""Turning whatever a caller passes into the arrays that a model declares."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from calrt_async.core import dtypes, limits
+from calrt_async.core.tensors import Dimension, Shape, TensorInfo
+from calrt_async.errors import InputError, ModelError
+
+_FLOATS = dtypes.FLOATS | dtypes.NARROW_FLOATS
+_WHOLE = dtypes.INTEGERS | dtypes.NARROW_INTEGERS | dtypes.BOOLS
+
+
+class InputChecker:
+    """Checks one model's requests. Only fixed sizes bind: exports reuse symbolic names freely."""
+
+    def __init__(self, declared: Sequence[TensorInfo]) -> None:
+        self._inputs = [_Input(info) for info in declared]
+        self._names = dict.fromkeys(info.name for info in declared).keys()
+
+    def check(self, given: Any) -> list[Any]:
+        """The inputs in graph order, C-contiguous. They may still be the caller's own arrays."""
+        if type(given) is not dict or given.keys() != self._names:
+            given = self._by_name(given)
+        values = []
+        for each in self._inputs:
+            x = given[each.name]
+            usual = type(x) is np.ndarray and x.dtype is each.dtype and x.shape == each.last_shape
+            values.append(x if usual and x.flags.carray else each.convert(x))
+        return values
+
+    def _by_name(self, given: Any) -> Mapping[str, Any]:
+        if not isinstance(given, Mapping):
+            if len(self._inputs) != 1:
+                raise InputError(
+                    f"inputs must be a mapping by name, not {type(given).__name__}; "
+                    f"{self._expected()}"
+                )
+            return {self._inputs[0].name: given}
+        unknown = [name for name in given if name not in self._names]
+        missing = [x.name for x in self._inputs if x.name not in given and not x.info.optional]
+        faults = [
+            f"{fault} input {', '.join(map(repr, names[:8]))}"
+            for fault, names in (("unknown", unknown), ("missing", missing))
+            if names
+        ]
+        if faults:
+            raise InputError(f"{' and '.join(faults)}; {self._expected()}")
+        return {name: given.get(name) for name in self._names}
+
+    def _expected(self) -> str:
+        inputs = ", ".join(f"{x.name!r} ({describe(x.info)})" for x in self._inputs)
+        return f"the model takes {inputs or 'no inputs'}"
+
+
+def fits(shape: Shape, declared: tuple[Dimension, ...] | None) -> bool:
+    if declared is None:
+        return True
+    return len(shape) == len(declared) and all(
+        size == wanted or not isinstance(wanted, int)
+        for size, wanted in zip(shape, declared, strict=True)
+    )
+
+
+def describe(info: TensorInfo) -> str:
+    """Such as `float32 [N, 3]`."""
+    words = ["optional"] if info.optional else []
+    if info.sequence:
+        words.append("sequence of")
+    words.append("any type" if info.dtype is None else _type_name(info.dtype))
+    if info.shape is not None:
+        words.append(f"[{', '.join('?' if size is None else str(size) for size in info.shape)}]")
+    return " ".join(words)
+
+
+class _Input:
+    __slots__ = ("dtype", "info", "last_shape", "name")
+
+    def __init__(self, info: TensorInfo) -> None:
+        self.info = info
+        self.name = info.name
+        self.dtype = info.dtype
+        self.last_shape: Shape | None = None
+        """An array of the right dtype and this shape needs no further look."""
+
+    def convert(self, given: Any) -> Any:
+        if given is None:
+            if not self.info.optional:
+                raise self._error(f"is None; expected {describe(self.info)}")
+            return None
+        if self.info.sequence:
+            if not isinstance(given, list | tuple):
+                raise self._error(f"must be a list of arrays, not {type(given).__name__}")
+            return [self._cast(self._as_array(element)) for element in given]
+        x = self._as_array(given)
+        if not fits(x.shape, self.info.shape):
+            raise self._error(f"has shape {list(x.shape)}; expected {describe(self.info)}")
+        x = self._cast(x)
+        if x.dtype != dtypes.STRING:
+            self.last_shape = x.shape
+        return x
+
+    def _as_array(self, given: Any) -> np.ndarray:
+        try:
+            if hasattr(given, "__dlpack__") and not hasattr(given, "__array__"):
+                x = np.from_dlpack(given)
+            else:
+                # As objects, strings keep trailing NULs and numbers do not pass for text.
+                x = np.asarray(given, object if self.dtype == dtypes.STRING else None)
+        except Exception as error:
+            raise self._error(f"cannot be read as an array: {error}") from error
+        try:
+            limits.check_size(x.shape, (x.dtype if self.dtype is None else self.dtype).itemsize)
+        except ModelError as error:
+            raise self._error(f"is too large: {error}") from None
+        return x
+
+    def _cast(self, x: np.ndarray) -> np.ndarray:
+        have = x.dtype if x.dtype.isnative else x.dtype.newbyteorder()
+        want = have if self.dtype is None else self.dtype
+        if want.kind in "OUST":
+            return self._strings(x)
+        if have == want:
+            return np.require(x, want, ["C", "A"])
+        if not x.size:
+            return np.empty(x.shape, want)
+        refusal = f"is {_type_name(have)}, which does not convert to {want}"
+        inexact = want in _FLOATS or want.kind == "c"
+        is_float = have in _FLOATS or have.kind == "f"
+        if not (have in _WHOLE or (inexact and is_float) or have.kind == want.kind == "c"):
+            raise self._error(f"{refusal} without loss")
+        with np.errstate(all="ignore"):
+            y = _convert(x, want)
+            changed = _misfits(x, y) if have in _WHOLE else np.isfinite(x) & ~np.isfinite(y)
+        if changed.any():
+            raise self._error(f"{refusal}: the value {x[changed][0]} does not fit")
+        return y
+
+    def _strings(self, x: np.ndarray) -> np.ndarray:
+        texts = np.empty(x.size, object)
+        for index, item in enumerate(x.flat):
+            if not isinstance(item, str | bytes):
+                raise self._error(f"holds {type(item).__name__}; expected strings")
+            try:
+                texts[index] = item.decode() if isinstance(item, bytes) else str(item)
+            except UnicodeDecodeError as error:
+                raise self._error(f"holds bytes that are not UTF-8: {error}") from error
+        return texts.reshape(x.shape)
+
+    def _error(self, fault: str) -> InputError:
+        return InputError(f"input {self.name!r} {fault}")
+
+
+def _convert(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    # Not every pair of narrow types has a cast of its own, but float32 holds them all.
+    direct = np.can_cast(x.dtype, dtype, "unsafe")
+    return (x if direct else x.astype(np.float32)).astype(dtype, order="C")
+
+
+def _misfits(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Where the integers `x` did not survive becoming `y`."""
+    real = y.real if y.dtype.kind == "c" else y
+    # The way back shows rounding; the comparison as floats shows a wrap that the way back undoes.
+    return (_convert(real, x.dtype) != x) | (real.astype(np.float64) != x.astype(np.float64))
+
+
+def _type_name(dtype: np.dtype) -> str:
+    return "string or object" if dtype.kind in "OUST" else str(dtype)

@@ -1,0 +1,1 @@
+"""Once for a request: finds the plan of a compiled model, and runs it."""

@@ -1,0 +1,280 @@
+"""Runs a program: one request at a time, in an arena of its own."""
+
+import ctypes
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from calrt_async.compiler.failures import raise_for
+from calrt_async.compiler.inference import require_as_inferred
+from calrt_async.compiler.stages import HostCall, Segment, Staged
+from calrt_async.core.tensors import ALIGNMENT, TensorType, address_of, aligned_bytes
+from calrt_async.engine.host import run_on_host
+from calrt_async.engine.program import Footprint, Program
+from calrt_async.errors import DeviceMemoryError, InputError
+from calrt_async.kernels.table import FINISHED
+from calrt_async.kernels.team import Seat
+from calrt_async.ops.base import evaluate
+from calrt_async.planning.plan import FIRST_INPUT, NumpyStep, Place, Plan, StepInfo, Stretch, Work
+
+
+class Memory(Protocol):
+    """Where an executor keeps its arena and its outputs."""
+
+    def allocate(self, nbytes: int) -> np.ndarray:
+        """A flat uint8 array aligned to 64 bytes."""
+
+    def free(self, block: np.ndarray) -> None:
+        """Take back exactly an array that `allocate` gave."""
+
+
+class HostMemory:
+    def allocate(self, nbytes: int) -> np.ndarray:
+        return aligned_bytes(nbytes)
+
+    def free(self, block: np.ndarray) -> None:
+        pass
+
+
+class Executor:
+    """The private state to run one request at a time: an arena that grows on demand.
+
+    `weights` is a copy of `program.weights` to read instead (in device memory, say). `arena` is a
+    fixed, caller-owned arena: too small or misaligned is an InputError.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        *,
+        memory: Memory | None = None,
+        weights: np.ndarray | None = None,
+        arena: np.ndarray | None = None,
+    ) -> None:
+        if weights is not None and not _is_block(weights, program.weights.size):
+            raise InputError(f"the weights must be {program.weights.size} contiguous bytes")
+        if arena is not None and not (_is_block(arena, 0) and arena.flags.writeable):
+            raise InputError("the arena must be a writable, contiguous array of bytes")
+        if arena is not None and arena.size and address_of(arena) % ALIGNMENT:
+            raise InputError(f"the arena must be aligned to {ALIGNMENT} bytes")
+        self._program, self._memory = program, memory or HostMemory()
+        self._weights = program.weights if weights is None else weights
+        self._fixed_arena, self._keeps_outputs = arena, memory is not None
+        self._blocks: dict[int | None, np.ndarray] = {}  # by output index; None for the arena
+        self._bound: Plan | None = None
+        self._shared: list[np.ndarray] = []
+        """The arena, weights and literals of the plan that `_regions` was last filled for."""
+        self._regions = (ctypes.c_int64 * 0)()
+        self._regions_address = 0
+        self._constants = {n: x.value for n, x in program.constants.items() if x.value is not None}
+        self._positions = {name: index for index, name in enumerate(program.staged.outputs)}
+
+        self._seat: Seat
+        self._on_work: Callable[[Work], None] | None = None
+        self._on_step: Callable[[StepInfo, float, float], None] | None = None
+
+    def run(
+        self,
+        inputs: Sequence[Any],
+        seat: Seat,
+        *,
+        out: Sequence[np.ndarray] | None = None,
+        on_work: Callable[[Work], None] | None = None,
+        on_step: Callable[[StepInfo, float, float], None] | None = None,
+    ) -> list[Any]:
+        """Run on C-contiguous inputs of the declared dtypes, which are read in place.
+
+        Without `memory`, outputs are fresh arrays that the caller owns. With it they lie in that
+        memory and stay valid until the next `run` or `close`. With `out` they are written to those
+        contiguous arrays, whose types must match (InputError) and which must not overlap an input.
+        Sequences and strings always stay on the host. `on_step` gets `perf_counter` start and end.
+        """
+        program = self._program
+        self._seat, self._on_work, self._on_step = seat, on_work, on_step
+        try:
+            if program.direct_segment is not None:
+                arrays = program.sole_inputs(inputs)
+                plan = program.plan(program.direct_segment, arrays, seat.raise_if_cancelled)
+                outputs = []
+                for index, y in enumerate(plan.outputs):
+                    outputs.append(self._output(index, y, out))
+                self._run_plan(plan, [*arrays, *outputs])
+                return outputs
+            delivered: dict[int, np.ndarray] = {}
+            results = self._run_stages(program.staged, {}, inputs, (out, delivered))
+            return [
+                delivered[index] if index in delivered else self._copy_out(index, y, out)
+                for index, y in enumerate(results)
+            ]
+        except MemoryError as error:
+            raise DeviceMemoryError(f"the host is out of memory: {error}") from error
+        finally:
+            self._on_work = self._on_step = None
+
+    def close(self) -> None:
+        """Give all memory back."""
+        self._bound, self._shared = None, []
+        while self._blocks:
+            self._memory.free(self._blocks.popitem()[1])
+
+    def _block(self, key: int | None, nbytes: int) -> np.ndarray:
+        block = self._blocks.get(key)
+        if block is None or block.size < nbytes:
+            if block is not None:
+                self._memory.free(self._blocks.pop(key))
+            block = self._blocks[key] = self._memory.allocate(max(nbytes, 1))
+        return block
+
+    def _output(self, index: int, y: TensorType, out: Sequence[np.ndarray] | None) -> np.ndarray:
+        if out is None and self._keeps_outputs:
+            return np.ndarray(y.shape, y.dtype, self._block(index, y.nbytes))
+        if out is None:
+            return np.empty(y.shape, y.dtype)
+        given = out[index]
+        if (given.shape, given.dtype) != (y.shape, y.dtype) or not given.flags.carray:
+            raise InputError(
+                f"output {self._program.outputs[index].name!r} is {y.dtype} {list(y.shape)}, and "
+                f"needs a contiguous, writable array of that, not {given.dtype} {list(given.shape)}"
+            )
+        return given
+
+    def _copy_out(self, index: int, y: Any, out: Sequence[np.ndarray] | None) -> Any:
+        if isinstance(y, np.ndarray) and not y.dtype.hasobject:
+            target = self._output(index, TensorType.of(y), out)
+            target[...] = y
+            return target
+        if out is not None:
+            raise InputError(
+                f"output {self._program.outputs[index].name!r} is not a numeric tensor"
+            )
+        if isinstance(y, list):
+            return [item.copy() if isinstance(item, np.ndarray) else item for item in y]
+        return None if y is None else y.copy()
+
+    def _run_stages(
+        self,
+        staged: Staged,
+        outer: dict[str, Any],
+        inputs: Sequence[Any],
+        delivery: tuple[Sequence[np.ndarray] | None, dict[int, np.ndarray]] | None = None,
+    ) -> list[Any]:
+        """With `delivery`, plans write the model's outputs in place, and note which they were."""
+        self._seat.raise_if_cancelled()
+        if len(inputs) != len(staged.inputs):
+            raise InputError(f"a graph of {len(staged.inputs)} inputs was given {len(inputs)}")
+        values = outer | dict(zip(staged.inputs, inputs, strict=True))
+
+        def fetch(name: str) -> Any:
+            return values[name] if name in values else self._constants.get(name)
+
+        for stage, expiring in zip(staged.stages, staged.expiring, strict=True):
+            if isinstance(stage, Segment):
+                arrays = [np.asarray(values[name], order="C") for name in stage.inputs]
+                plan = self._program.plan(stage, arrays, self._seat.raise_if_cancelled)
+                for name, y in zip(stage.outputs, plan.outputs, strict=True):
+                    if delivery and (index := self._positions.get(name)) is not None:
+                        values[name] = delivery[1][index] = self._output(index, y, delivery[0])
+                    else:
+                        values[name] = np.empty(y.shape, y.dtype)
+                self._run_plan(plan, arrays + [values[name] for name in stage.outputs])
+            else:
+                captured = {name: values[name] for name in stage.captures if name in values}
+                results = self._run_host_call(stage, captured, [*map(fetch, stage.call.inputs)])
+                values.update(
+                    (n, y) for n, y in zip(stage.call.outputs, results, strict=False) if n
+                )
+            for name in expiring:
+                values.pop(name, None)
+        return [fetch(name) for name in staged.outputs]
+
+    def _run_host_call(
+        self, stage: HostCall, captured: dict[str, Any], inputs: list[Any]
+    ) -> Sequence[Any]:
+        self._seat.raise_if_cancelled()
+        start, node = time.perf_counter(), stage.call.node
+        bodies = {
+            key: partial(self._run_body, body, captured) for key, body in stage.bodies.items()
+        }
+        results = run_on_host(stage.call, bodies, inputs)
+        if not bodies and (self._on_step or self._on_work):
+            nbytes = sum(x.nbytes for x in (*inputs, *results) if isinstance(x, np.ndarray))
+            step = StepInfo(node.name or node.outputs[0], "numpy", 0, nbytes)
+            if self._on_step:
+                self._on_step(step, start, time.perf_counter())
+            if self._on_work:
+                self._on_work(Footprint(0, (), (step,)))
+        return results
+
+    def _run_body(self, body: Staged, captured: dict[str, Any], *inputs: Any) -> list[Any]:
+        return self._run_stages(body, captured, inputs)
+
+    def _bind(self, plan: Plan, tensors: int) -> None:
+        self._bound, self._shared = None, []
+        arena = (
+            self._block(None, plan.arena_bytes) if self._fixed_arena is None else self._fixed_arena
+        )
+        if arena.size < plan.arena_bytes:
+            raise InputError(f"the arena has {arena.size} bytes, but {plan.arena_bytes} are needed")
+        self._bound, self._shared = plan, [arena, self._weights, plan.literals]
+        self._regions = (ctypes.c_int64 * (FIRST_INPUT + tensors))(*map(address_of, self._shared))
+        self._regions_address = ctypes.addressof(self._regions)
+
+    def _run_plan(self, plan: Plan, tensors: list[np.ndarray]) -> None:
+        """`tensors` are the plan's inputs and then its outputs."""
+        if plan is not self._bound:
+            self._bind(plan, len(tensors))
+        for region, x in enumerate(tensors, FIRST_INPUT):
+            if not x.flags.c_contiguous:
+                raise InputError("an executor's inputs must be C-contiguous")
+            self._regions[region] = address_of(x)
+        if self._on_step is None:
+            for part in plan.schedule:
+                self._run_part(plan, part, tensors)
+        else:
+            for part in _one_by_one(plan):
+                start = time.perf_counter()
+                self._run_part(plan, part, tensors)
+                self._on_step(plan.steps[part.first], start, time.perf_counter())
+        if self._on_work is not None:
+            self._on_work(plan)
+
+    def _run_part(self, plan: Plan, part: Stretch | NumpyStep, tensors: list[np.ndarray]) -> None:
+        if isinstance(part, Stretch):
+            if plan.shareable:  # for each stretch, as helpers go to sleep during a numpy step
+                self._seat.invite()
+            status = self._seat.run(plan.addresses[part.first], part.length, self._regions_address)
+            if status != FINISHED:
+                node = plan.nodes[part.first + status]
+                raise InputError(f"{node.label}: an index is out of range")
+            return
+        self._seat.raise_if_cancelled()
+        regions = self._shared + tensors
+        try:
+            inputs = [_array(x, regions) if isinstance(x, Place) else x for x in part.inputs]
+            results = evaluate(part.op, inputs)
+            require_as_inferred(results, part.outputs)
+        except Exception as error:
+            raise_for(plan.nodes[part.first], error, InputError)
+        for place, y in zip(part.outputs, results, strict=False):
+            _array(place, regions)[...] = y
+
+
+def _one_by_one(plan: Plan) -> Iterator[Stretch | NumpyStep]:
+    for part in plan.schedule:
+        if isinstance(part, Stretch):
+            yield from (Stretch(part.first + index, 1) for index in range(part.length))
+        else:
+            yield part
+
+
+def _array(place: Place, regions: list[np.ndarray]) -> np.ndarray:
+    if 0 in place.shape:
+        return np.empty(place.shape, place.dtype)
+    return np.ndarray(place.shape, place.dtype, regions[place.region], place.offset, place.strides)
+
+
+def _is_block(array: np.ndarray, nbytes: int) -> bool:
+    return array.dtype == np.uint8 and array.flags.c_contiguous and array.size >= nbytes

@@ -1,0 +1,214 @@
+"""A compiled model, and the cache of its plans."""
+
+import contextlib
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from calrt_async.compiler.draft import Draft, Scope
+from calrt_async.compiler.failures import raise_for
+from calrt_async.compiler.passes import OPTIMISATIONS, optimise
+from calrt_async.compiler.stages import Segment, stage
+from calrt_async.compiler.weights import gather_weights
+from calrt_async.core.graph import Graph, Node
+from calrt_async.core.limits import check_size
+from calrt_async.core.tensors import TensorInfo, TensorType
+from calrt_async.errors import CalrtError, InputError, ModelError, UnsupportedError
+from calrt_async.kernels.team import load_runner
+from calrt_async.ops.base import Operator
+from calrt_async.ops.registry import OperatorRegistry
+from calrt_async.planning.plan import Plan, StepInfo
+from calrt_async.planning.planner import Planner
+
+MAX_PLANS = 512
+MAX_PLAN_BYTES = 64 << 20
+_TRIAL_EXTENT = 64
+
+
+@attrs.frozen(eq=False)
+class Footprint:
+    arena_bytes: int
+    outputs: tuple[TensorType, ...]
+    steps: Sequence[StepInfo]
+
+
+def compile_graph(
+    graph: Graph, *, operators: OperatorRegistry | None = None, disable: Collection[str] = ()
+) -> "Program":
+    """Fold, fuse, pack and compile kernels. One error lists all that is unsupported."""
+    if unknown := sorted(set(disable) - set(OPTIMISATIONS)):
+        raise InputError(f"unknown optimisations {unknown}; there are {', '.join(OPTIMISATIONS)}")
+    with contextlib.ExitStack() as closing:
+        created = _create_operators(graph, operators or OperatorRegistry(), closing)
+        draft = Draft.of(graph, created.__getitem__, Scope())
+        optimise(draft, disable)
+        program = Program(draft)
+        program.rehearse()
+        program.closing = closing.pop_all()
+    return program
+
+
+def _create_operators(
+    graph: Graph, registry: OperatorRegistry, closing: contextlib.ExitStack
+) -> dict[Node, Operator]:
+    constants = dict(graph.constants)
+    created: dict[Node, Operator] = {}
+    refusals: dict[str, None] = {}
+    for node in graph.walk():
+        for body in node.subgraphs.values():
+            constants.update(body.constants)
+        try:
+            op = created[node] = registry.create(node)
+            closing.callback(op.close)
+            if type(op).optimize is not Operator.optimize:
+                # Copies, as the operator may keep them and the file may change.
+                given = [np.array(constants[n]) if n in constants else None for n in node.inputs]
+                created[node] = op.optimize(*given)
+                if created[node] is not op:
+                    closing.callback(created[node].close)
+        except UnsupportedError as error:
+            known = registry.implements(node.domain, node.op_type, node.opset)
+            name = f"{node.domain}.{node.op_type}".lstrip(".")
+            refusals[f"{name} ({error})" if known else f"{name} (opset {node.opset})"] = None
+        except Exception as error:
+            raise_for(node, error, ModelError)
+    if refusals:
+        raise UnsupportedError(f"unsupported operators: {', '.join(refusals)}")
+    return created
+
+
+class Program:
+    """A compiled graph: immutable apart from its bounded plan cache, and shared by threads."""
+
+    def __init__(self, draft: Draft) -> None:
+        self.inputs, self.outputs = draft.graph.inputs, draft.graph.outputs
+        self.staged = stage(draft)
+        self.weights, self.constants = gather_weights(draft.scope, draft.reads())
+        """Every constant that kernels read, packed in one flat uint8 array."""
+        self._planners = {s: Planner(s, self.constants) for s in self.staged.segments()}
+        self.closing = contextlib.ExitStack()
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._plan_bytes = 0
+        self._lock = threading.Lock()
+
+        stages = self.staged.stages
+        self.sole_segment = (
+            stages[0] if len(stages) == 1 and isinstance(stages[0], Segment) else None
+        )
+        """The whole model, if its shapes follow from those of its inputs."""
+        sole = self.sole_segment
+        self.direct_segment = sole if sole and sole.outputs == self.staged.outputs else None
+        """The same, if its plan also writes every output, so that nothing is left to copy."""
+        read = self.sole_segment.inputs if self.sole_segment else []
+        self._read = None if read == self.staged.inputs else [*map(self.staged.inputs.index, read)]
+        # Branches keep the scope alive, but must not keep the model's file mapped.
+        draft.scope.constants.clear()
+        draft.scope.packed.clear()
+
+    def sole_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Those of the model's inputs that `sole_segment` reads."""
+        return inputs if self._read is None else [inputs[index] for index in self._read]
+
+    def plan(
+        self,
+        segment: Segment,
+        inputs: Sequence[np.ndarray],
+        checkpoint: Callable[[], None] = lambda: None,
+    ) -> Plan:
+        key = plan_key(segment, inputs)
+        plan = self._plans.get(key)
+        if plan is None:
+            return self._remember(key, self._planners[segment].plan(inputs, InputError, checkpoint))
+        try:  # noqa: SIM105  (`suppress` would cost a tenth of a small request)
+            self._plans.move_to_end(key)
+        except KeyError:  # another thread has just evicted it
+            pass
+        return plan
+
+    def ready_plan(self, key: Hashable) -> Plan | None:
+        return self._plans.get(key)
+
+    def _remember(self, key: Hashable, plan: Plan) -> Plan:
+        with self._lock:
+            if self._plans.setdefault(key, plan) is plan:
+                self._plan_bytes += plan.nbytes
+            # A model with many cuts needs room for a plan for each.
+            most = max(MAX_PLANS, 4 * len(self._planners))
+            while len(self._plans) > most or (self._plan_bytes > MAX_PLAN_BYTES and self._plans):
+                self._plan_bytes -= self._plans.popitem(last=False)[1].nbytes
+        return plan
+
+    def rehearse(self) -> None:
+        """Plan once, so that kernels compile at load and a model of fixed shapes is checked."""
+        load_runner()
+        first = next(iter(self.staged.stages), None)
+        declared = {info.name: info for info in self.inputs}
+        if not isinstance(first, Segment):
+            return
+        infos = [declared[name] for name in first.inputs]
+        if any(info.dtype is None or info.shape is None for info in infos):
+            return
+        is_fixed = not first.keyed and all(isinstance(n, int) for i in infos for n in i.shape or ())
+        try:
+            samples = [_sample(info) for info in infos]
+            plan = self._planners[first].plan(samples, ModelError, lambda: None)
+        except CalrtError:
+            if is_fixed:
+                raise
+        else:
+            if is_fixed:
+                self._remember(plan_key(first, samples), plan)
+
+    def measure(self, inputs: Sequence[TensorType]) -> Footprint:
+        """Plan for these inputs without running. Give `.value` for small integer inputs.
+
+        Raises UnsupportedError if the shapes inside the model depend on its data.
+        """
+        types = {name: TensorType(x.dtype, x.shape) for name, x in self.constants.items()}
+        types.update(zip(self.staged.inputs, inputs, strict=True))
+        segment, footprint = self.sole_segment, Footprint(0, (), ())
+        if self.staged.stages:
+            if segment is None:
+                raise UnsupportedError("the shapes inside this model depend on its data")
+            if unknown := [n for i in segment.keyed if types[n := segment.inputs[i]].value is None]:
+                raise UnsupportedError(
+                    f"the shapes inside this model depend on the value of {unknown}"
+                )
+            plan = self.plan(segment, [_stand_in(types[name]) for name in segment.inputs])
+            types.update(zip(segment.outputs, plan.outputs, strict=True))
+            footprint = Footprint(plan.arena_bytes, (), plan.steps)
+        outputs = [TensorType(types[name].dtype, types[name].shape) for name in self.staged.outputs]
+        return attrs.evolve(footprint, outputs=tuple(outputs))
+
+    def close(self) -> None:
+        """Run the operators' clean-up stage."""
+        self.closing.close()
+
+
+def plan_key(segment: Segment, inputs: Sequence[np.ndarray]) -> Hashable:
+    key: list[Any] = [segment]
+    for x in inputs:
+        key += (x.shape, x.dtype)
+    for index in segment.keyed:
+        key.append(inputs[index].tobytes())
+    return tuple(key)
+
+
+def _sample(info: TensorInfo) -> np.ndarray:
+    extents: Iterable[Any] = info.shape or ()
+    shape = [
+        n if isinstance(n, int) else _TRIAL_EXTENT if axis else 1 for axis, n in enumerate(extents)
+    ]
+    return _stand_in(TensorType(np.dtype(info.dtype), tuple(shape)))
+
+
+def _stand_in(x: TensorType) -> np.ndarray:
+    """An array of this type that takes no memory."""
+    if x.value is not None:
+        return x.value
+    check_size(x.shape, x.dtype.itemsize)
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape)

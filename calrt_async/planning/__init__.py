@@ -1,0 +1,1 @@
+"""Once for a set of input shapes: turns a stage into a table of kernel steps."""

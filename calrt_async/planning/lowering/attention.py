@@ -1,0 +1,91 @@
+"""Attention that `passes.patterns` has recognised."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from calrt_async.compiler.internal_ops import Attention
+from calrt_async.core.dtypes import FLOAT32
+from calrt_async.core.tensors import Shape
+from calrt_async.kernels import records
+from calrt_async.kernels.loader import kernel
+from calrt_async.kernels.table import SCRATCH_BYTES
+from calrt_async.kernels.target import target
+from calrt_async.planning.builder import Builder
+from calrt_async.planning.lowering.copies import packed_along
+from calrt_async.planning.lowering.gemm import matrix_strides
+from calrt_async.planning.lowering.sweep import block_size, ceil_div
+from calrt_async.planning.strides import View, coalesce
+
+
+def attend(builder: Builder, op: Attention, inputs: Sequence[Any]) -> View | None:
+    """None if the kernel does not suit these inputs, which includes all that are wrong."""
+    q, k, v, mask = inputs[:4]
+    scale = _scale(op, inputs[4:])
+    if scale is None or not _fits(op, q, k, v, mask):
+        return None
+    *stack, queries, depth = q.shape
+    keys, value_depth = v.shape[-2:]
+    q, k, v = (builder.placed(x) for x in (q, k, v))
+    k, v = (x if x.has_packed(-2) else packed_along(builder, x, -1) for x in (k, v))
+    q, k, v = (x.broadcast((*stack, *x.shape[-2:])) for x in (packed_along(builder, q, -1), k, v))
+    # Heads side by side is what the reshape that follows wants.
+    shape = (*stack, queries, value_depth)
+    out = builder.empty(FLOAT32, shape, (0, 2, 1, 3) if len(shape) == 4 else None)
+    operands = [q, k, v, out]
+    within = [q.strides[-2:-1], matrix_strides(k), matrix_strides(v), out.strides[-2:-1]]
+    if mask is not None:
+        mask = builder.placed(mask).broadcast((*mask.shape[:-1], keys))
+        operands.append(packed_along(builder, mask, -1).broadcast((*stack, queries, keys)))
+        within.append(operands[-1].strides[-2:-1])
+    extents, stacking = coalesce(stack, [x.strides for x in operands])
+    if len(extents) > 2:
+        return None
+
+    matrices, work = math.prod(stack), queries * keys
+    flops = 2 * matrices * work * (depth + value_depth)
+    nbytes = sum([x.nbytes for x in (q, k, v, out)])
+    parts = ceil_div(builder.tasks(flops + 30 * matrices * work, nbytes, each_core=2), matrices)
+    query_block = block_size(queries, parts, records.ATTENTION_ROWS)
+    fields: list[int] = []
+    for x, outer, inner in zip(operands, stacking, within, strict=True):
+        fields += (x.address, *[0] * (2 - len(outer)), *outer, *inner)
+    record = records.Attention(
+        kernel("tile.tile", "float"), records.float_bits(scale), op.zero_masked_rows,
+        extents[-1] if extents else 1, queries, keys, depth, value_depth, query_block, *fields,
+    )  # fmt: skip
+    tasks = matrices * ceil_div(queries, query_block)
+    builder.add("attention", kernel("attention.attention"), tasks, record, flops, nbytes)
+    return out
+
+
+def _scale(op: Attention, factors: Sequence[View]) -> float | None:
+    scale = 1.0
+    for factor, divides in zip(factors, op.divides, strict=False):
+        if factor.value is None or factor.size != 1 or factor.rank > 2 or factor.dtype != FLOAT32:
+            return None
+        number = factor.value.item()
+        scale *= (1 / number if number else math.inf) if divides else number
+    return scale if abs(scale) < np.finfo(FLOAT32).max else None
+
+
+def _fits(op: Attention, q: View, k: View, v: View, mask: View | None) -> bool:
+    given = [x for x in (q, k, v, mask) if x is not None]
+    if any(x.dtype != FLOAT32 or not x.size for x in given) or min(q.rank, k.rank, v.rank) < 2:
+        return False
+    (*stack, queries, depth), (keys, value_depth) = q.shape, v.shape[-2:]
+    wanted = [q.shape, (*stack, depth, keys), (*stack, keys, value_depth), (*stack, queries, keys)]
+    if k.shape[-2:] != (depth, keys) or not all(map(_broadcasts, given, wanted)):
+        return False
+    wide_keys, wide_values = target().padded(keys), target().padded(value_depth)
+    held = (
+        wide_keys * depth + keys * wide_values + records.ATTENTION_ROWS * (wide_keys + wide_values)
+    )
+    return 4 * held + 4096 <= SCRATCH_BYTES and op.softmax.axes(q.rank) == (q.rank - 1,)
+
+
+def _broadcasts(x: View, shape: Shape) -> bool:
+    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
+    return x.rank <= len(shape) and all(own in (1, whole) for own, whole in pairs)

@@ -1,0 +1,150 @@
+"""Convolutions. They read and write channels last, so a chain of them never changes layout."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain, product
+
+import numpy as np
+
+from calrt_async.compiler.internal_ops import Interleave, PackedConv, tap_length
+from calrt_async.core.dtypes import FLOAT32
+from calrt_async.core.tensors import Shape, TensorType
+from calrt_async.kernels.loader import kernel
+from calrt_async.kernels.records import Winograd
+from calrt_async.kernels.table import SCRATCH_BYTES
+from calrt_async.kernels.target import target
+from calrt_async.ops.conv import Conv, Convolution
+from calrt_async.ops.window import Window
+from calrt_async.planning.builder import Builder
+from calrt_async.planning.lowering import gemm, windows
+from calrt_async.planning.lowering.copies import dense, packed_along, padded, reshaped
+from calrt_async.planning.lowering.lookup import Sums, lowers
+from calrt_async.planning.lowering.movement import fill
+from calrt_async.planning.lowering.sweep import block_size, ceil_div
+from calrt_async.planning.strides import View, channels_last, coalesce
+
+_PATCH_BLOCK_BYTES = 640 << 10  # transformed patches and their products, which should stay in L2
+
+
+@lowers(PackedConv)
+def _packed(
+    builder: Builder, op: PackedConv, _result: TensorType, x: View, w: View, *zeros: View
+) -> Sums:
+    window = op.conv.window(x, TensorType(x.dtype, op.weight_shape))
+    if op.method == "depthwise":
+        return windows.slide(builder, "weighted", x, window, w)
+    if op.method == "winograd":
+        launch = partial(_winograd, builder, packed_along(builder, x, 1), w, window, op)
+        return Sums(channels_last(4), FLOAT32, launch)
+    return _direct(builder, op.conv, x, w, op.weight_shape, window, op.arithmetic, zeros)
+
+
+@lowers(Conv)
+def _with_run_time_weights(
+    builder: Builder, op: Conv, _result: TensorType, x: View, w: View, bias: View | None = None
+) -> Sums | None:
+    if x.dtype != FLOAT32 or bias is not None or x.rank > 5 or not w.size:
+        return None
+    filters = dense(builder, w.transposed(channels_last(w.rank)))
+    filters = reshaped(builder, filters, (op.group, w.shape[0] // op.group, w.size // w.shape[0]))
+    weights = gemm.pack_at_run_time(builder, filters.transposed((0, 2, 1)))
+    return _direct(builder, op, x, weights, w.shape, op.window(x, w), "float", ())
+
+
+def _direct(
+    builder: Builder,
+    op: Convolution,
+    x: View,
+    weights: View,
+    weight_shape: Shape,
+    window: Window,
+    arithmetic: str,
+    zeros: Sequence[View],
+) -> Sums:
+    order, item, length = channels_last(x.rank), x.dtype.itemsize, tap_length(op, weight_shape)
+    whole_rows = length > weight_shape[1]
+    slack = -length * item % 4  # the tile reads whole groups of four bytes
+    if slack or any(window.pads_begin) or any(window.pads_end):
+        widths = [(0, 0), (0, 0), *zip(window.pads_begin, window.pads_end, strict=True)]
+        border = zeros[0] if zeros else builder.constant(np.zeros((), FLOAT32))
+        x = padded(builder, x, widths, border, order, slack)
+    else:
+        x = dense(builder, x, order) if whole_rows else packed_along(builder, x, 1)
+
+    spatial = x.strides[2:]
+    steps = [stride * step for stride, step in zip(spatial, window.strides, strict=True)]
+    extents, (strides,) = coalesce((x.shape[0], *window.output), [(x.strides[0], *steps)])
+    offsets = [
+        [tap * dilation * stride for tap in range(size)]
+        for size, dilation, stride in zip(window.kernel, window.dilations, spatial, strict=True)
+    ]
+    taps = [sum(parts) for parts in product(*offsets[: len(offsets) - whole_rows])]
+    rows = gemm.RowGrid(x.address, extents, strides, taps, length * item)
+    groups, columns = (
+        gemm.Batches(op.group, a_stride=weight_shape[1] * item),
+        weight_shape[0] // op.group,
+    )
+    launch = partial(
+        gemm.launch, builder, "conv", rows, weights, columns, groups, arithmetic, zeros
+    )
+    return Sums(order, FLOAT32 if arithmetic == "float" else np.dtype(np.int32), launch)
+
+
+def _winograd(
+    builder: Builder,
+    x: View,
+    weights: View,
+    window: Window,
+    op: PackedConv,
+    finish: int,
+    operands: Sequence[int],
+) -> None:
+    shape, (columns, channels) = target(), op.weight_shape[:2]
+    points, pixels = (op.patch + 2) ** 2, x.shape[0] * math.prod(window.output)
+    patches = x.shape[0] * math.prod([ceil_div(side, op.patch) for side in window.output])
+    nbytes = weights.nbytes + x.nbytes + 4 * pixels * columns
+    tasks = builder.tasks(2 * patches * points * channels * columns, nbytes, each_core=1)
+
+    # Each block of patches streams all the weights, and each block of columns transforms all its
+    # patches again, so neither is cut finer than the caches and the cores call for.
+    most = min(max(_PATCH_BLOCK_BYTES // (4 * points * (channels + shape.panel)), 18), 36)
+    most = min(most, 3 * SCRATCH_BYTES // 4 // (4 * points * shape.padded(channels)))
+    most -= most % shape.tile_rows  # or rounding a block up to whole tiles could pass that
+    down = ceil_div(patches, most)
+    down += down % 2 * (down > 1)
+    patch_block = block_size(patches, down, shape.tile_rows if down > 4 else 1)
+    column_block = block_size(columns, ceil_div(tasks, down), shape.panel)
+    record = Winograd._make((
+        kernel("tile.tile", "float"), finish, x.address, weights.address, *x.shape[2:], channels,
+        x.strides[0], *x.strides[2:], *window.pads_begin, *window.output, columns, patches,
+        patch_block, column_block,
+    ))  # fmt: skip
+    count = ceil_div(patches, patch_block) * ceil_div(columns, column_block)
+    function, flops = kernel("winograd.convolve", op.patch), 18 * pixels * channels * columns
+    builder.add("winograd", function, count, (*record, *operands), flops, nbytes)
+
+
+@lowers(Interleave)
+def _interleave(
+    builder: Builder, op: Interleave, result: TensorType, phases: View, x: View
+) -> View:
+    window, order = op.conv.window(x, TensorType(x.dtype, op.weight_shape)), channels_last(x.rank)
+    rank, (batch, _, *cells) = x.rank - 2, phases.shape
+    split = reshaped(
+        builder, phases, (batch, op.conv.group, *window.strides, op.weight_shape[1], *cells)
+    )
+    pairs = chain(*[(3 + rank + axis, 2 + axis) for axis in range(rank)])
+    extents = [count * stride for count, stride in zip(cells, window.strides, strict=True)]
+    whole = builder.empty(FLOAT32, (*result.shape[:2], *extents), order)
+    if phases.size:
+        fill(builder, whole, split.transposed((0, 1, 2 + rank, *pairs)))
+
+    ends = [begin + size for begin, size in zip(window.pads_begin, window.output, strict=True)]
+    beyond = [(0, max(end - extent, 0)) for end, extent in zip(ends, extents, strict=True)]
+    if any(end for _, end in beyond):
+        zero = builder.constant(np.zeros((), FLOAT32))
+        whole = padded(builder, whole, [(0, 0), (0, 0), *beyond], zero, order)
+    for axis, (begin, size) in enumerate(zip(window.pads_begin, window.output, strict=True), 2):
+        whole = whole.narrowed(axis, begin, size)
+    return whole

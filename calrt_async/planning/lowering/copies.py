@@ -1,0 +1,75 @@
+"""Copies that change a tensor's layout, made only where a view will not do."""
+
+from collections.abc import Sequence
+
+from calrt_async.core.tensors import Shape
+from calrt_async.kernels.loader import kernel
+from calrt_async.planning.builder import Builder
+from calrt_async.planning.lowering.sweep import sweep
+from calrt_async.planning.strides import Order, View, coalesce
+
+
+def copy(builder: Builder, out: View, x: View) -> None:
+    """`out[...] = x`."""
+    if not out.size:
+        return
+    item = x.dtype.itemsize
+    extents, strides = coalesce(
+        out.shape, [out.strides, x.broadcast(out.shape).strides], out.order()
+    )
+    if item > 8:  # as two halves
+        extents, strides, item = [*extents, 2], [[*own, 8] for own in strides], 8
+    # A transpose reads along its rows and writes along its columns.
+    if len(extents) > 2 and strides[1][-1] not in (0, item) and item in strides[1]:
+        axis = strides[1].index(item)
+        for axes in (extents, *strides):
+            axes.insert(-1, axes.pop(axis))
+    function, addresses = kernel("movement.copy", item), (out.address, x.address)
+    sweep(builder, "copy", function, extents, addresses, strides, nbytes=2 * out.nbytes)
+
+
+def copied(builder: Builder, x: View, order: Order | None = None, slack: int = 0) -> View:
+    out = builder.empty(x.dtype, x.shape, order, slack)
+    copy(builder, out, x)
+    return out
+
+
+def dense(builder: Builder, x: View, order: Order | None = None) -> View:
+    """`x` without gaps in `order`, which is C order by default."""
+    return x if x.is_dense(order) else copied(builder, x, order)
+
+
+def packed_along(builder: Builder, x: View, axis: int) -> View:
+    """`x` with `axis` contiguous."""
+    if x.has_packed(axis):
+        return x
+    axis %= x.rank
+    return dense(builder, x, [*(other for other in range(x.rank) if other != axis), axis])
+
+
+def reshaped(builder: Builder, x: View, shape: Shape) -> View:
+    view = x.reshaped(shape) or dense(builder, x).reshaped(shape)
+    if view is None:
+        raise ValueError(f"{x.shape} and {shape} differ in size")
+    return view
+
+
+def padded(
+    builder: Builder,
+    x: View,
+    widths: Sequence[tuple[int, int]],
+    fill: View,
+    order: Order,
+    slack: int = 0,
+) -> View:
+    """`x` inside a border of `fill`, which is one element."""
+    shape = tuple([n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)])
+    inside = out = builder.empty(x.dtype, shape, order, slack)
+    fill = fill.view((), ())
+    for axis, (begin, end) in enumerate(widths):
+        if begin or end:
+            copy(builder, inside.narrowed(axis, 0, begin), fill)
+            copy(builder, inside.narrowed(axis, begin + x.shape[axis], end), fill)
+            inside = inside.narrowed(axis, begin, x.shape[axis])
+    copy(builder, inside, x)
+    return out

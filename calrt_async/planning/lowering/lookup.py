@@ -1,0 +1,55 @@
+"""Which operators have kernels. Only exact classes match, so an override always takes effect."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from calrt_async.core.tensors import TensorType
+from calrt_async.ops.base import Operator
+from calrt_async.planning.builder import Builder
+from calrt_async.planning.strides import Order, View
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Sums(NamedTuple):
+    """A step that accumulates a matrix, and has yet to be told what to make of it."""
+
+    order: Order
+    """Of the result's axes: the last gives the columns, and the others the rows."""
+    dtype: np.dtype
+    launch: Callable[[int, Sequence[int]], None]
+    """Adds the step, given the `finish` function and its operands."""
+
+
+LOWERINGS: dict[type[Operator], Callable[..., View | Sequence[View] | Sums | None]] = {}
+
+
+def lowers(*kinds: type[Operator]) -> Callable[[Function], Function]:
+    """Register `function(builder, op, result, *inputs)`. It returns None to leave it to numpy.
+
+    `result` is the first output's type. It is never empty, and its inputs have passed `check`.
+    """
+
+    def register(function: Function) -> Function:
+        LOWERINGS.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
+def try_kernels(
+    builder: Builder, op: Operator, inputs: Sequence[View | None], results: Sequence[TensorType]
+) -> Sequence[View] | Sums:
+    function = LOWERINGS.get(type(op))
+    if function is not None:
+        if not any(y.size for y in results):
+            return [builder.empty(y.dtype, y.shape) for y in results]
+        for index, x in enumerate(inputs):
+            if x is not None and not x.address and index not in op.static_inputs:
+                builder.placed(x)
+        lowered = function(builder, op, results[0], *inputs)
+        if lowered is not None:
+            return [lowered] if isinstance(lowered, View) else lowered
+    return builder.add_numpy(op, inputs, results)

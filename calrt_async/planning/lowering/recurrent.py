@@ -1,0 +1,58 @@
+"""The time loop of LSTM and GRU layers."""
+
+import numpy as np
+
+from calrt_async.compiler.internal_ops import Recur
+from calrt_async.core.dtypes import FLOAT32
+from calrt_async.core.tensors import TensorType
+from calrt_async.kernels.loader import kernel
+from calrt_async.kernels.records import Recurrence
+from calrt_async.kernels.target import target
+from calrt_async.planning.builder import Builder
+from calrt_async.planning.lowering.copies import copy, dense
+from calrt_async.planning.lowering.lookup import lowers
+from calrt_async.planning.lowering.sweep import block_size, ceil_div
+from calrt_async.planning.strides import View
+
+_STEP_NS = 1_000_000  # long sequences take several steps, so that cancellation is prompt
+_MAX_BATCH_BLOCK = 24
+
+
+@lowers(Recur)
+def _recur(
+    builder: Builder,
+    op: Recur,
+    result: TensorType,
+    gates: View,
+    weights: View,
+    first: View | None,
+    extra: View | None,
+) -> list[View]:
+    steps, batch, columns = gates.shape
+    gates, y = dense(builder, gates), builder.empty(FLOAT32, result.shape)
+    zero = builder.constant(np.zeros((), FLOAT32))
+
+    def state(initial: View | None) -> View:
+        out = builder.empty(FLOAT32, (1, batch, op.size))
+        copy(builder, out, initial if initial and steps else zero)
+        return out
+
+    hidden = state(first)
+    extra = extra if extra and op.cell == "GRU" else state(extra)
+    flops = 2 * batch * op.size * columns
+    chunk = max(int(_STEP_NS / builder.nanoseconds(flops, weights.nbytes)), 1)
+    parts = builder.tasks(flops * steps, 0, each_core=1)
+    block = min(block_size(batch, parts, target().tile_rows), _MAX_BATCH_BLOCK)
+    direction, function = -1 if op.reverse else 1, kernel("recurrent.recur", op.cell)
+    gates_step, y_step = 4 * batch * columns, 4 * batch * op.size
+    for done in range(0, steps, chunk):
+        at, count = steps - 1 - done if op.reverse else done, min(chunk, steps - done)
+        record = Recurrence(
+            kernel("tile.tile", "float"), weights.address,
+            gates.address + at * gates_step, direction * gates_step,
+            y.address + at * y_step, direction * y_step,
+            hidden.address, extra.address, count, batch, block, op.size,
+        )  # fmt: skip
+        tasks = ceil_div(batch, block)
+        builder.add("recurrent", function, tasks, record, flops * count, weights.nbytes * count)
+    return [y, hidden, extra]

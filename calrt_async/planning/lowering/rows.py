@@ -1,0 +1,196 @@
+"""Reductions, softmax and normalisations."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from calrt_async.compiler.formulas import Composer, Symbol, apply
+from calrt_async.core.dtypes import FLOAT32
+from calrt_async.core.tensors import TensorType
+from calrt_async.kernels.loader import kernel
+from calrt_async.kernels.records import float_bits
+from calrt_async.ops.checks import broadcast
+from calrt_async.ops.normalization import (
+    GroupNormalization,
+    InstanceNormalization,
+    LayerNormalization,
+    RMSNormalization,
+)
+from calrt_async.ops.pooling import GlobalAveragePool, GlobalMaxPool
+from calrt_async.ops.reductions import ReduceMax, ReduceMean, ReduceMin, ReduceSum
+from calrt_async.ops.softmax import Softmax
+from calrt_async.planning.builder import Builder
+from calrt_async.planning.lowering.copies import dense, packed_along, reshaped
+from calrt_async.planning.lowering.lookup import lowers
+from calrt_async.planning.lowering.pointwise import evaluate
+from calrt_async.planning.lowering.sweep import sweep
+from calrt_async.planning.strides import View, coalesce
+
+_KINDS = {
+    ReduceSum: "sum",
+    ReduceMean: "mean",
+    ReduceMax: "max",
+    ReduceMin: "min",
+    GlobalAveragePool: "mean",
+    GlobalMaxPool: "max",
+}
+_TWO_ROUNDS_BYTES = 128 << 10
+_FIRST_ROUND_PARTS = (16, 12, 8, 14, 10, 6, 4, 7, 5, 3, 2)
+"""Fixed, so that the order of a sum never depends on the machine."""
+
+
+@lowers(*_KINDS)
+def _reduction(builder: Builder, op: Any, result: TensorType, x: View, *axes: View) -> View | None:
+    if x.dtype != FLOAT32 or not x.size:
+        return None
+    chosen = op.reduced_axes(x, *axes) if hasattr(op, "reduced_axes") else range(2, x.rank)
+    return reshaped(builder, reduced(builder, x, chosen, _KINDS[type(op)]), result.shape)
+
+
+def reduced(builder: Builder, x: View, axes: Collection[int], kind: str) -> View:
+    """The axes stay, with size 1. Each run of them that is contiguous in memory takes a step."""
+    order = [axis for axis in x.order() if x.shape[axis] > 1]
+    full_order = [axis for axis in range(x.rank) if x.shape[axis] == 1] + order
+    x = dense(builder, x, full_order)
+    while positions := [i for i, axis in enumerate(order) if axis in axes]:
+        start = end = positions[-1] + 1
+        while start - 1 in positions:
+            start -= 1
+        outer, count, inner = (
+            math.prod([x.shape[axis] for axis in run])
+            for run in (order[:start], order[start:end], order[end:])
+        )
+        shape = tuple([1 if axis in order[start:end] else n for axis, n in enumerate(x.shape)])
+        divisor = count if kind == "mean" else 1
+        # A long reduction goes in two rounds, so that threads can share the first.
+        parts = next((n for n in _FIRST_ROUND_PARTS if count % n == 0 and count >= 16 * n), 1)
+        if parts > 1 and 4 * count * inner >= _TWO_ROUNDS_BYTES:
+            partial = builder.empty(FLOAT32, (outer, parts, inner))
+            _reduce(builder, partial, x, (outer * parts, count // parts, inner), kind, 1)
+            x, count = partial, parts
+        out = builder.empty(FLOAT32, shape, full_order)
+        _reduce(builder, out, x, (outer, count, inner), kind, divisor)
+        x = out
+        del order[start:end]
+    return x
+
+
+def _reduce(
+    builder: Builder, out: View, x: View, extents: tuple[int, int, int], kind: str, divisor: int
+) -> None:
+    """Over the middle one of three dense axes."""
+    (outer, count, inner), operation = extents, "sum" if kind == "mean" else kind
+    walk: Sequence[int] = extents
+    name, whole = "rows.reduce_down", "rows"
+    strides: Sequence[Sequence[int]] = ((4 * inner, 0, 4), (4 * count * inner, 4 * inner, 4))
+    if inner == 1:
+        name, whole, walk = "rows.reduce_along", "columns", (outer, count)
+        strides = ((4, 0), (4 * count, 4))
+    size = outer * count * inner
+    sweep(
+        builder, "reduce", kernel(name, operation), walk, (out.address, x.address), strides,
+        flops=size, nbytes=4 * size, settings=(float_bits(divisor),), whole=whole,
+    )  # fmt: skip
+
+
+def _by_rows(
+    builder: Builder,
+    kind: str,
+    function: int,
+    x: View,
+    axis: int,
+    cost: int,
+    vectors: Sequence[View] = (),
+    settings: Sequence[int] = (),
+) -> View:
+    """Run a function that takes all of `axis` at once."""
+    x = packed_along(builder, x, axis)
+    others = [other for other in x.order() if other != axis]
+    out = builder.empty(FLOAT32, x.shape, [*others, axis])
+    outer, strides = coalesce(x.shape, [out.strides, x.strides], others)
+    strides += [[0] * len(outer) for _ in vectors]
+    sweep(
+        builder, kind, function, (*outer, x.shape[axis]),
+        [value.address for value in (out, x, *vectors)], [(*own, 4) for own in strides],
+        flops=cost * x.size, nbytes=2 * x.nbytes, settings=settings, whole="columns",
+    )  # fmt: skip
+    return out
+
+
+def _merged(builder: Builder, x: View, axes: Sequence[int]) -> View:
+    """Consecutive axes as one."""
+    shape = (
+        *x.shape[: axes[0]],
+        math.prod(x.shape[axes[0] : axes[-1] + 1]),
+        *x.shape[axes[-1] + 1 :],
+    )
+    return x if len(axes) == 1 else reshaped(builder, x, shape)
+
+
+@lowers(Softmax)
+def _softmax(builder: Builder, op: Softmax, result: TensorType, x: View) -> View | None:
+    if x.dtype != FLOAT32:
+        return None
+    axes = op.axes(x.rank)
+    y = _by_rows(builder, "softmax", kernel("rows.softmax"), _merged(builder, x, axes), axes[0], 40)
+    return y if len(axes) == 1 else reshaped(builder, y, result.shape)
+
+
+@lowers(LayerNormalization, RMSNormalization)
+def _layer_norm(
+    builder: Builder, op: Any, result: TensorType, x: View, scale: View, bias: View | None = None
+) -> View | None:
+    axes = op.axes(x.rank)
+    parameters = [scale, bias or builder.constant(np.zeros((), FLOAT32))]
+    if op.output_count > 1 or any(value.dtype != FLOAT32 for value in (x, *parameters)):
+        return None
+    row = x.shape[axes[0] :]
+    if any(value.size != math.prod(value.shape[-len(row) :]) for value in parameters):
+        return None
+    vectors = [_spelled_out(builder, value, row) for value in parameters]
+    function = kernel("rows.normalize", type(op) is LayerNormalization)
+    rows, epsilon = _merged(builder, x, axes), float_bits(op.epsilon)
+    y = _by_rows(builder, "normalize", function, rows, axes[0], 10, vectors, (epsilon,))
+    return y if len(axes) == 1 else reshaped(builder, y, result.shape)
+
+
+def _spelled_out(builder: Builder, x: View, row: tuple[int, ...]) -> View:
+    if x.shape == row:
+        return dense(builder, x)
+    if x.value is not None and x.size == 1 and math.prod(row) <= 1 << 14:
+        return builder.constant(np.full(row, x.value.item(), FLOAT32))
+    return dense(builder, x.view(x.shape[-len(row) :], x.strides[-len(row) :]).broadcast(row))
+
+
+def _formula(builder: Builder, function: Callable[..., Symbol], *operands: View) -> View:
+    composer = Composer()
+    formula = composer.finish(function(*map(composer.operand, range(len(operands)))))
+    return evaluate(builder, formula, operands, broadcast(*[x.shape for x in operands]), FLOAT32)
+
+
+@lowers(InstanceNormalization, GroupNormalization)
+def _group_norm(
+    builder: Builder, op: Any, result: TensorType, x: View, scale: View, bias: View
+) -> View | None:
+    """Statistics first and then one multiply-add, which works in any layout."""
+    if any(value.dtype != FLOAT32 for value in (x, scale, bias)):
+        return None
+    groups = getattr(op, "num_groups", x.shape[1])
+    grouped = reshaped(
+        builder, x, (x.shape[0], groups, x.shape[1] // groups, x.size // math.prod(x.shape[:2]))
+    )
+    each_channel = (*grouped.shape[:3], 1)
+
+    def averaged(value: View) -> View:
+        mean = reduced(builder, reduced(builder, value, (3,), "mean"), (2,), "mean")
+        return dense(builder, mean.broadcast(each_channel))
+
+    mean = averaged(grouped)
+    variance = averaged(_formula(builder, lambda x, m: (x - m) * (x - m), grouped, mean))
+    scale, bias = (reshaped(builder, p, (groups, p.size // groups, 1)) for p in (scale, bias))
+    epsilon = builder.constant(np.array(op.epsilon, FLOAT32))
+    factor = _formula(builder, lambda v, e, s: s / apply("sqrt", v + e), variance, epsilon, scale)
+    y = _formula(builder, lambda x, m, f, b: (x - m) * f + b, grouped, mean, factor, bias)
+    return reshaped(builder, y, result.shape)

@@ -1,0 +1,64 @@
+"""Steps that run a block function over tensors."""
+
+import math
+from collections.abc import Sequence
+
+from calrt_async.kernels.loader import kernel
+from calrt_async.kernels.records import Sweep
+from calrt_async.planning.builder import Builder
+
+_COLUMN_GRAIN = 64  # whole vectors, panels and cache lines on every target
+_ROW_GRAIN = 16  # so that transposes move whole squares
+
+
+def ceil_div(count: int, block: int) -> int:
+    return -(-count // block)
+
+
+def block_size(count: int, parts: int, grain: int = 1) -> int:
+    """The multiple of `grain` that cuts `count` into about `parts`."""
+    return ceil_div(ceil_div(count, max(parts, 1)), grain) * grain
+
+
+def sweep(
+    builder: Builder,
+    kind: str,
+    block: int,
+    extents: Sequence[int],
+    addresses: Sequence[int],
+    strides: Sequence[Sequence[int]],
+    *,
+    flops: int = 0,
+    nbytes: int,
+    settings: Sequence[int] = (),
+    whole: str = "",
+) -> None:
+    """The last two axes are the rows and columns of `block`. Missing ones count as 1.
+
+    `whole` is "rows" or "columns" if the function must be given all of those at once. `settings`
+    are numbers that it finds after the operands.
+    """
+    missing = max(2 - len(extents), 0)
+    *outer, rows, columns = (1,) * missing + tuple(extents)
+    strides = [[0] * missing + list(own) for own in strides] if missing else strides
+    tasks, stacked = builder.tasks(flops, nbytes, each_core=4), math.prod(outer)
+    row_block, column_block = rows, columns
+    if tasks > 1 and stacked % tasks:
+        parts = ceil_div(tasks, math.gcd(tasks, stacked)) if stacked < 4 * tasks else 1
+        if whole != "rows":
+            row_block = block_size(rows, parts, _ROW_GRAIN if rows >= 4 * _ROW_GRAIN * parts else 1)
+        if whole != "columns":
+            column_block = block_size(columns, parts // ceil_div(rows, row_block), _COLUMN_GRAIN)
+    blocks = stacked * ceil_div(rows, row_block) * ceil_div(columns, column_block)
+    tasks, count = min(tasks, blocks), len(addresses) + len(settings)
+
+    record = [
+        *Sweep(block, count, len(outer), rows, columns, row_block, column_block, blocks, tasks)
+    ]
+    for address, own in zip(addresses, strides, strict=True):
+        record += (address, own[-2], own[-1])
+    for setting in settings:
+        record += (setting, 0, 0)
+    for axis, extent in enumerate(outer):
+        record += (extent, *[own[axis] for own in strides], *[0] * len(settings))
+    builder.add(kind, kernel("sweep.sweep"), tasks, record, flops, nbytes)
