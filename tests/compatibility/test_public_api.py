@@ -1,12 +1,13 @@
 """Nothing that a release offered may go. docs/compatibility.md says what is public.
 
-`python -m tests.test_public_api` records additions.
+`python -m tests.compatibility.test_public_api` records additions.
 """
 
+import dis
+import enum
 import importlib
 import inspect
 import json
-import re
 from pathlib import Path
 
 import attrs
@@ -22,10 +23,9 @@ from calrt_async.api.runtime import LoadArguments
 from calrt_async.backend import hookspecs
 from calrt_async.serve import create_app
 from calrt_zynqmp.settings import Settings as ZynqmpSettings
+from tests.compatibility.public_members import CONTROLS, MEMBERS
 
 RECORD = Path(__file__).with_name("public_api.json")
-DOCS = "".join(page.read_text("utf-8") for page in (RECORD.parents[1] / "docs").glob("*.md"))
-DOCUMENTED = set(re.findall(r"\w+", DOCS))
 MODULES = [
     "calrt_async",
     *(f"calrt_async.{name}" for name in ("backend", "kit", "onnx_backend", "operators", "serve")),
@@ -33,6 +33,11 @@ MODULES = [
     "calrt_zynqmp.driver",
 ]
 OPTIONAL_MODULE = "calrt_async.serve.ray"
+LISTED = {
+    getattr(importlib.import_module(module), name): listed.split()
+    for module, classes in MEMBERS.items()
+    for name, listed in classes.items()
+}
 
 
 def parameters(function):
@@ -44,19 +49,33 @@ def parameters(function):
     ]
 
 
-def members(name, cls):
-    found = {name: []}
-    is_made_by_users = re.search(rf"\b{cls.__name__}\(", DOCS) or name.endswith("Args")
-    if is_made_by_users and not issubclass(cls, Exception):
-        found[name] = parameters(cls)
-    for member in {*dir(cls), *getattr(cls, "__annotations__", ())} & DOCUMENTED:
-        inherited = any(
-            hasattr(base, member) for base in cls.__mro__ if base.__module__ == "builtins"
-        )
-        if not member.startswith("_") and not inherited:
-            value = getattr(cls, member, None)
-            is_method = inspect.isfunction(value) or inspect.ismethod(value)
-            found[f"{name}.{member}"] = parameters(value) if is_method else []
+def public_members(cls):
+    if issubclass(cls, enum.Enum):
+        return list(cls.__members__)
+    if cls.__name__.endswith("Args"):
+        return ["__init__", *attrs.fields_dict(cls)]
+    return LISTED.get(cls, [])
+
+
+def attributes(cls):
+    """What an instance has: what its classes define or annotate, and their constructors assign."""
+    found = set(dir(cls))
+    for base in cls.__mro__:
+        found.update(inspect.get_annotations(base))
+        if inspect.isfunction(base.__init__):
+            code = dis.get_instructions(base.__init__)
+            found.update(step.argval for step in code if step.opname == "STORE_ATTR")
+    return found
+
+
+def members(name, cls, listed):
+    missing = set(listed) - attributes(cls)
+    assert not missing, f"{name} lacks {sorted(missing)}"
+    found = {name: parameters(cls) if "__init__" in listed else []}
+    for member in set(listed) - {"__init__"}:
+        value = getattr(cls, member, None)
+        is_method = inspect.isfunction(value) or inspect.ismethod(value)
+        found[f"{name}.{member}"] = parameters(value) if is_method else []
     return found
 
 
@@ -65,7 +84,7 @@ def exports(module_name):
     for name in module.__all__:
         value, qualified = getattr(module, name), f"{module_name}.{name}"
         if inspect.isclass(value):
-            found |= members(qualified, value)
+            found |= members(qualified, value, public_members(value))
         else:
             found[qualified] = parameters(value) if inspect.isfunction(value) else []
     return found
@@ -91,8 +110,8 @@ def backends():
     with calrt.Runtime() as runtime:
         for name, cls in settings.items():
             found[f"settings of {name}"] = [f"*{field.name}=" for field in attrs.fields(cls)]
-            found |= members(f"simulator of {name}", type(runtime.device(name).simulator))
-            found[f"simulator of {name}"] = []
+            simulator = type(runtime.device(name).simulator)
+            found |= members(f"simulator of {name}", simulator, CONTROLS[name].split())
     return found
 
 
