@@ -1,5 +1,7 @@
 """What each kernel is told about its step. Every field is one word, and strides are in bytes.
 
+Kernels trust their records, so a swapped field corrupts memory: always fill them by keyword.
+
 A *block function* works on a rectangle of 2-D operands, each given as `address, row stride,
 column stride`, the output first. `sweep` runs one over whole tensors. Kernels that accumulate run
 one, `finish`, on their sums while those are still in cache; its operands follow their record.
@@ -11,7 +13,7 @@ from typing import NamedTuple
 OPERAND_WORDS = 3
 
 
-class Sweep(NamedTuple):
+class SweepRecord(NamedTuple):
     """Followed by the operands, then for each outer axis its size and every operand's stride."""
 
     block: int
@@ -25,7 +27,7 @@ class Sweep(NamedTuple):
     tasks: int
 
 
-class Gemm(NamedTuple):
+class GemmRecord(NamedTuple):
     """Sums over taps of `a[row start + tap offset :][: tap length] @ b`, for each batch.
 
     A matrix product has one tap. A convolution has one for each stretch of its window that is
@@ -62,13 +64,13 @@ class Gemm(NamedTuple):
     stride2: int
     stride3: int
     """Rows of `a`, counted over all batches, lie on a grid of four axes."""
-    a_zero: int = 0
-    column_sums: int = 0
-    b_zeros: int = 0
+    a_zero: int
+    column_sums: int
+    b_zeros: int
     """For integers: a uint8, then int32 vectors. `b_zeros` is null when all are zero."""
 
 
-class Winograd(NamedTuple):
+class WinogradRecord(NamedTuple):
     """A 3x3 convolution of stride 1 on a channels-last image, in square patches."""
 
     tile: int
@@ -91,7 +93,7 @@ class Winograd(NamedTuple):
     column_block: int
 
 
-class Slide(NamedTuple):
+class SlideRecord(NamedTuple):
     """A 2-D window that slides over each channel of a channels-last image."""
 
     finish: int
@@ -118,7 +120,7 @@ class Slide(NamedTuple):
     tasks: int
 
 
-class Attention(NamedTuple):
+class AttentionRecord(NamedTuple):
     """`softmax(scale * q @ k + mask) @ v` for each batch and head."""
 
     tile: int
@@ -148,13 +150,13 @@ class Attention(NamedTuple):
     out_batch: int
     out_head: int
     out_row: int
-    mask: int = 0
-    mask_batch: int = 0
-    mask_head: int = 0
-    mask_row: int = 0
+    mask: int
+    mask_batch: int
+    mask_head: int
+    mask_row: int
 
 
-class Recurrence(NamedTuple):
+class RecurrenceRecord(NamedTuple):
     """Time steps of an LSTM or GRU, given the input's part of every gate."""
 
     tile: int

@@ -9,9 +9,9 @@ from calrt_async.kernels.native.movement import pack_panels
 from calrt_async.kernels.native.rows import exponentiate
 from calrt_async.kernels.native.sweep import ceil_div
 from calrt_async.kernels.native.tile import multiply, padded
-from calrt_async.kernels.records import ATTENTION_ROWS, Attention
+from calrt_async.kernels.records import ATTENTION_ROWS, AttentionRecord
 
-read_attention = reader(Attention)
+read_attention = reader(AttentionRecord)
 
 
 @inner

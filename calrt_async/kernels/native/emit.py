@@ -293,16 +293,15 @@ def prefetch(address: Value, *, level: int = 1) -> None:
     llvm("prefetch.p0", ir.VoidType(), pointer(address, I8), *flags)
 
 
-word = inner(load_word)
-
-
 @inner
 def set_word(address: Value, index: Value, value: Value) -> None:
     store(address + 8 * index, value)
 
 
-@inner
-def call(function: Value, *arguments: Value) -> Value:
+def invoke(function: Value, *arguments: Value) -> Value:
     """Call another kernel, or a C function, by address."""
     callee = pointer(function, ir.FunctionType(I64, [I64] * len(arguments)))
     return Value(builder().call(callee.ir, [argument.ir for argument in arguments]))
+
+
+word, call = inner(load_word), inner(invoke)

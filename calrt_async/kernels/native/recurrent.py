@@ -6,9 +6,9 @@ from typing import Any
 from calrt_async.kernels.native.emit import Value, inner, load, reader, store, vectors
 from calrt_async.kernels.native.functions import sigmoid, tanh
 from calrt_async.kernels.native.tile import multiply, padded
-from calrt_async.kernels.records import Recurrence
+from calrt_async.kernels.records import RecurrenceRecord
 
-read_recurrence = reader(Recurrence)
+read_recurrence = reader(RecurrenceRecord)
 
 
 def _lstm(r: Any, row: Value, offset: Value, mask: Any, x: list[Value], h: list[Value]) -> Value:

@@ -7,10 +7,10 @@ from calrt_async.kernels.native.elementwise import ITEM_BYTES, read, to_float
 from calrt_async.kernels.native.emit import LANES, Value, Variable, call, inner, loop, reader
 from calrt_async.kernels.native.rows import REDUCTIONS
 from calrt_async.kernels.native.tile import padded
-from calrt_async.kernels.records import SLIDE_PIXELS, Slide
+from calrt_async.kernels.records import SLIDE_PIXELS, SlideRecord
 
-read_slide = reader(Slide)
-SLIDE_BYTES = 8 * len(Slide._fields)
+read_slide = reader(SlideRecord)
+SLIDE_BYTES = 8 * len(SlideRecord._fields)
 _FINISH_BYTES = 4096
 
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from numba.extending import register_jitable
 
 from calrt_async.kernels.native.emit import Value, call, inner, load_word, reader, set_word, word
-from calrt_async.kernels.records import OPERAND_WORDS, Sweep
+from calrt_async.kernels.records import OPERAND_WORDS, SweepRecord
 
-read_sweep = reader(Sweep)
-SWEEP_BYTES = 8 * len(Sweep._fields)
+read_sweep = reader(SweepRecord)
+SWEEP_BYTES = 8 * len(SweepRecord._fields)
 
 
 class Operand(NamedTuple):

@@ -132,19 +132,9 @@ def tile(arithmetic: str) -> Any:
             sized(*sizes[index], *arguments)
 
     def kernel(
-        rows: int,
-        width: int,
-        a: int,
-        taps: int,
-        tap_count: int,
-        b: int,
-        c: int,
-        c_stride: int,
-        start: int,
-        start_stride: int,
-        ahead: int,
-        step: int,
-    ) -> int:
+        rows: int, width: int, a: int, taps: int, tap_count: int, b: int,
+        c: int, c_stride: int, start: int, start_stride: int, ahead: int, step: int,
+    ) -> int:  # fmt: skip
         return any_size(
             rows, width, a, taps, tap_count, b, c, c_stride, start, start_stride, ahead, step
         )
@@ -195,17 +185,6 @@ def multiply(
             count, out = min(ROWS, rows - row), c + row * c_stride + 4 * column
             ahead = panel + 4 * width * depth + row // ROWS * prefetched(depth, step)
             call(
-                tile,
-                count,
-                width,
-                lines + 8 * row,
-                spare,
-                1,
-                panel,
-                out,
-                c_stride,
-                0,
-                0,
-                ahead,
-                step,
-            )
+                tile, count, width, lines + 8 * row, spare, 1, panel,
+                out, c_stride, 0, 0, ahead, step,
+            )  # fmt: skip

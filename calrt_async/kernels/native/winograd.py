@@ -8,11 +8,11 @@ from calrt_async.kernels.native import emit
 from calrt_async.kernels.native.emit import LANES, Value, call, inner, load, reader, set_word, store
 from calrt_async.kernels.native.sweep import Block, block_function, ceil_div
 from calrt_async.kernels.native.tile import PANEL, multiply, padded
-from calrt_async.kernels.records import Winograd
+from calrt_async.kernels.records import WinogradRecord
 from calrt_async.kernels.winograd import matrices
 
-read_winograd = reader(Winograd)
-WINOGRAD_BYTES = 8 * len(Winograd._fields)
+read_winograd = reader(WinogradRecord)
+WINOGRAD_BYTES = 8 * len(WinogradRecord._fields)
 
 
 def _combine(factors: np.ndarray, values: list[Value]) -> Value:

@@ -9,8 +9,8 @@ import numpy as np
 from calrt_async.compiler.internal_ops import Attention
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.tensors import Shape
-from calrt_async.kernels import records
 from calrt_async.kernels.loader import kernel
+from calrt_async.kernels.records import ATTENTION_ROWS, AttentionRecord, float_bits
 from calrt_async.kernels.table import SCRATCH_BYTES
 from calrt_async.kernels.target import target
 from calrt_async.planning.builder import Builder
@@ -34,13 +34,12 @@ def attend(builder: Builder, op: Attention, inputs: Sequence[Any]) -> View | Non
     # Heads side by side is what the reshape that follows wants.
     shape = (*stack, queries, value_depth)
     out = builder.empty(FLOAT32, shape, (0, 2, 1, 3) if len(shape) == 4 else None)
-    operands = [q, k, v, out]
-    within = [q.strides[-2:-1], matrix_strides(k), matrix_strides(v), out.strides[-2:-1]]
-    if mask is not None:
+    if mask is None:
+        mask = View(FLOAT32, shape, None, (0,) * len(shape), 0)  # the kernel skips a null mask
+    else:
         mask = builder.placed(mask).broadcast((*mask.shape[:-1], keys))
-        operands.append(packed_along(builder, mask, -1).broadcast((*stack, queries, keys)))
-        within.append(operands[-1].strides[-2:-1])
-    extents, stacking = coalesce(stack, [x.strides for x in operands])
+        mask = packed_along(builder, mask, -1).broadcast((*stack, queries, keys))
+    extents, stacking = coalesce(stack, [x.strides for x in (q, k, v, out, mask)])
     if len(extents) > 2:
         return None
 
@@ -48,13 +47,19 @@ def attend(builder: Builder, op: Attention, inputs: Sequence[Any]) -> View | Non
     flops = 2 * matrices * work * (depth + value_depth)
     nbytes = sum([x.nbytes for x in (q, k, v, out)])
     parts = ceil_div(builder.tasks(flops + 30 * matrices * work, nbytes, each_core=2), matrices)
-    query_block = block_size(queries, parts, records.ATTENTION_ROWS)
-    fields: list[int] = []
-    for x, outer, inner in zip(operands, stacking, within, strict=True):
-        fields += (x.address, *[0] * (2 - len(outer)), *outer, *inner)
-    record = records.Attention(
-        kernel("tile.tile", "float"), records.float_bits(scale), op.zero_masked_rows,
-        extents[-1] if extents else 1, queries, keys, depth, value_depth, query_block, *fields,
+    query_block = block_size(queries, parts, ATTENTION_ROWS)
+    q_batch, k_batch, v_batch, out_batch, mask_batch = [(0, 0, *own)[-2] for own in stacking]
+    q_head, k_head, v_head, out_head, mask_head = [(0, *own)[-1] for own in stacking]
+    (k_row, k_column), (v_row, v_column) = matrix_strides(k), matrix_strides(v)
+    record = AttentionRecord(
+        tile=kernel("tile.tile", "float"), scale=float_bits(scale),
+        zero_masked_rows=op.zero_masked_rows, heads=extents[-1] if extents else 1,
+        queries=queries, query_block=query_block, keys=keys, depth=depth, value_depth=value_depth,
+        q=q.address, q_batch=q_batch, q_head=q_head, q_row=q.strides[-2],
+        k=k.address, k_batch=k_batch, k_head=k_head, k_row=k_row, k_column=k_column,
+        v=v.address, v_batch=v_batch, v_head=v_head, v_row=v_row, v_column=v_column,
+        out=out.address, out_batch=out_batch, out_head=out_head, out_row=out.strides[-2],
+        mask=mask.address, mask_batch=mask_batch, mask_head=mask_head, mask_row=mask.strides[-2],
     )  # fmt: skip
     tasks = matrices * ceil_div(queries, query_block)
     builder.add("attention", kernel("attention.attention"), tasks, record, flops, nbytes)
@@ -80,9 +85,7 @@ def _fits(op: Attention, q: View, k: View, v: View, mask: View | None) -> bool:
     if k.shape[-2:] != (depth, keys) or not all(map(_broadcasts, given, wanted)):
         return False
     wide_keys, wide_values = target().padded(keys), target().padded(value_depth)
-    held = (
-        wide_keys * depth + keys * wide_values + records.ATTENTION_ROWS * (wide_keys + wide_values)
-    )
+    held = wide_keys * depth + keys * wide_values + ATTENTION_ROWS * (wide_keys + wide_values)
     return 4 * held + 4096 <= SCRATCH_BYTES and op.softmax.axes(q.rank) == (q.rank - 1,)
 
 

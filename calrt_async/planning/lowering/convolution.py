@@ -11,7 +11,7 @@ from calrt_async.compiler.internal_ops import Interleave, PackedConv, tap_length
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.kernels.loader import kernel
-from calrt_async.kernels.records import Winograd
+from calrt_async.kernels.records import WinogradRecord
 from calrt_async.kernels.table import SCRATCH_BYTES
 from calrt_async.kernels.target import target
 from calrt_async.ops.conv import Conv, Convolution
@@ -81,10 +81,8 @@ def _direct(
     ]
     taps = [sum(parts) for parts in product(*offsets[: len(offsets) - whole_rows])]
     rows = gemm.RowGrid(x.address, extents, strides, taps, length * item)
-    groups, columns = (
-        gemm.Batches(op.group, a_stride=weight_shape[1] * item),
-        weight_shape[0] // op.group,
-    )
+    groups = gemm.Batches(op.group, a_stride=weight_shape[1] * item)
+    columns = weight_shape[0] // op.group
     launch = partial(
         gemm.launch, builder, "conv", rows, weights, columns, groups, arithmetic, zeros
     )
@@ -115,11 +113,14 @@ def _winograd(
     down += down % 2 * (down > 1)
     patch_block = block_size(patches, down, shape.tile_rows if down > 4 else 1)
     column_block = block_size(columns, ceil_div(tasks, down), shape.panel)
-    record = Winograd._make((
-        kernel("tile.tile", "float"), finish, x.address, weights.address, *x.shape[2:], channels,
-        x.strides[0], *x.strides[2:], *window.pads_begin, *window.output, columns, patches,
-        patch_block, column_block,
-    ))  # fmt: skip
+    record = WinogradRecord(
+        tile=kernel("tile.tile", "float"), finish=finish, weights=weights.address,
+        x=x.address, height=x.shape[2], width=x.shape[3], channels=channels,
+        image_stride=x.strides[0], row_stride=x.strides[2], pixel_stride=x.strides[3],
+        pad_top=window.pads_begin[0], pad_left=window.pads_begin[1],
+        out_height=window.output[0], out_width=window.output[1],
+        columns=columns, column_block=column_block, patches=patches, patch_block=patch_block,
+    )  # fmt: skip
     count = ceil_div(patches, patch_block) * ceil_div(columns, column_block)
     function, flops = kernel("winograd.convolve", op.patch), 18 * pixels * channels * columns
     builder.add("winograd", function, count, (*record, *operands), flops, nbytes)

@@ -8,16 +8,19 @@ import numpy as np
 
 from calrt_async.core.dtypes import FLOAT32, INT64
 from calrt_async.kernels.loader import kernel
-from calrt_async.kernels.records import Gemm
-from calrt_async.kernels.target import target
+from calrt_async.kernels.records import GemmRecord
+from calrt_async.kernels.target import Target, target
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.sweep import block_size, ceil_div, sweep
 from calrt_async.planning.strides import View, coalesce
 
 GRID_AXES = 4
 _PANEL_BYTES = 128 << 10  # of weights in one pass; the next pass's are prefetched beside them
+_TAP_GRAIN = 64  # a long tap is cut at whole cache lines
 _ROW_BLOCK_BYTES = 256 << 10  # of a task's input, which is read again for each panel
-_MAX_ROW_BLOCK = 768
+_MAX_ROW_BLOCK = 768  # so that a block's sums for one panel stay in L2, and fit the scratch memory
+_AMPLE_TILES = 16  # in a block, even if its rows outgrow the cache: they share each panel's fetch
+_FEWEST_TILES = 4  # in a block that is cut only to give more threads work
 
 
 class RowGrid(NamedTuple):
@@ -39,6 +42,36 @@ class Batches(NamedTuple):
     a_stride: int = 0
 
 
+class Blocks(NamedTuple):
+    """The part of one batch's output that a task computes, and the order of the tasks."""
+
+    rows: int
+    columns: int
+    columns_outermost: bool
+
+
+def choose_blocks(
+    rows: int, columns: int, *, tap_bytes: int, b_bytes: int, tasks: int, cpu: Target
+) -> Blocks:
+    """Cut a product into about `tasks` blocks of whole tiles, or more if the cache calls for it."""
+    panels = ceil_div(columns, cpu.panel)
+    cached_rows = max(_ROW_BLOCK_BYTES // tap_bytes, _AMPLE_TILES * cpu.tile_rows)
+    down = ceil_div(rows, min(cached_rows, _MAX_ROW_BLOCK))
+    # Threads divide the weights or the rows, whichever is larger, so that each fetches only its
+    # part of that. Counts are made even, as an odd block out leaves one of two threads idle.
+    by_columns = b_bytes > rows * (tap_bytes + 4 * columns) // 2  # the mean of input and output
+    if by_columns:
+        across = _even_parts(panels, ceil_div(tasks, down))
+        if across * down % 2 and across * down < tasks:
+            down *= 2
+    else:
+        down += down % 2 if tasks > 1 else 0
+        down = max(down, min(tasks, ceil_div(rows, _FEWEST_TILES * cpu.tile_rows)))
+        across = _even_parts(panels, tasks // down)
+    row_block = block_size(rows, down, cpu.tile_rows)
+    return Blocks(row_block, block_size(columns, across, cpu.panel), by_columns)
+
+
 def launch(
     builder: Builder,
     kind: str,
@@ -51,42 +84,32 @@ def launch(
     finish: int,
     operands: Sequence[int],
 ) -> None:
-    """`columns` are those of one batch. `zeros` are the last fields of `Gemm`, for integers."""
-    shape, integer = target(), arithmetic != "float"
+    """`columns` are those of one batch. Integers have `zeros`: `GemmRecord`'s last three fields."""
+    cpu, integer = target(), arithmetic != "float"
     rows = math.prod(a.extents) // (batches.total if batches.by_rows else 1)
     depth = len(a.taps) * ceil_div(a.tap_bytes, 4)
-    taps, tap_count, pass_taps = _passes(builder, a, 4 * min(shape.panel, shape.padded(columns)))
+    taps, tap_count, pass_taps = _passes(builder, a, 4 * min(cpu.panel, cpu.padded(columns)))
 
-    b_bytes, a_bytes = 4 * depth * shape.padded(columns), rows * a.tap_bytes * len(a.taps)
+    b_bytes, a_bytes = 4 * depth * cpu.padded(columns), rows * a.tap_bytes * len(a.taps)
     flops = 2 * batches.total * a_bytes * columns // (1 if integer else 4)
     nbytes = batches.total * (b_bytes + a_bytes // len(a.taps) + rows * columns * operands[2])
     tasks = ceil_div(builder.tasks(flops / (4 if integer else 1), nbytes), batches.total)
-    # Threads divide whichever operand is larger, so that each fetches only its part of that.
-    panels, by_columns = (
-        ceil_div(columns, shape.panel),
-        b_bytes > rows * (a.tap_bytes + 4 * columns) // 2,
+    blocks = choose_blocks(
+        rows, columns, tap_bytes=a.tap_bytes, b_bytes=b_bytes, tasks=tasks, cpu=cpu
     )
-    most_rows = min(max(_ROW_BLOCK_BYTES // a.tap_bytes, 16 * shape.tile_rows), _MAX_ROW_BLOCK)
-    down = ceil_div(rows, most_rows)
-    if by_columns:
-        across = _even_parts(panels, ceil_div(tasks, down))
-        if across * down % 2 and across * down < tasks:
-            down *= 2
-    else:
-        down = max(down + down % 2 * (tasks > 1), min(tasks, ceil_div(rows, 4 * shape.tile_rows)))
-        across = _even_parts(panels, tasks // down)
-    row_block = block_size(rows, down, shape.tile_rows)
-    column_block = block_size(columns, across, shape.panel)
-
-    missing = GRID_AXES - len(a.extents)
-    record = Gemm(
-        kernel("tile.tile", arithmetic), finish, a.address, weights.address,
-        taps, tap_count, pass_taps, depth, rows, columns, row_block, column_block, by_columns,
-        rows * batches.by_rows, columns * (not batches.by_rows), batches.a_stride, b_bytes,
-        *([1] * missing + [*a.extents])[1:], *[0] * missing, *a.strides,
-        *[0 if zero is None else zero.address for zero in zeros],
+    sizes, strides = (1, 1, 1, *a.extents)[-3:], (0, 0, 0, 0, *a.strides)[-GRID_AXES:]
+    a_zero, column_sums, b_zeros = [0 if x is None else x.address for x in zeros] or (0, 0, 0)
+    record = GemmRecord(
+        tile=kernel("tile.tile", arithmetic), finish=finish, a=a.address, b=weights.address,
+        taps=taps, tap_count=tap_count, pass_taps=pass_taps, depth=depth,
+        rows=rows, row_block=blocks.rows, columns=columns, column_block=blocks.columns,
+        columns_outermost=blocks.columns_outermost, a_batch=batches.a_stride, b_batch=b_bytes,
+        batch_rows=rows if batches.by_rows else 0, batch_columns=0 if batches.by_rows else columns,
+        size1=sizes[0], size2=sizes[1], size3=sizes[2],
+        stride0=strides[0], stride1=strides[1], stride2=strides[2], stride3=strides[3],
+        a_zero=a_zero, column_sums=column_sums, b_zeros=b_zeros,
     )  # fmt: skip
-    count = batches.total * ceil_div(rows, row_block) * ceil_div(columns, column_block)
+    count = batches.total * ceil_div(rows, blocks.rows) * ceil_div(columns, blocks.columns)
     builder.add(kind, kernel("gemm.gemm", integer), count, (*record, *operands), flops, nbytes)
 
 
@@ -99,7 +122,7 @@ def _even_parts(count: int, most: int) -> int:
 def _passes(builder: Builder, a: RowGrid, panel_row_bytes: int) -> tuple[int, int, int]:
     """The address and length of the table of taps, and how many of them make a pass."""
     longest = 4 * (_PANEL_BYTES // panel_row_bytes)
-    piece = block_size(a.tap_bytes, ceil_div(a.tap_bytes, longest), 64)
+    piece = block_size(a.tap_bytes, ceil_div(a.tap_bytes, longest), _TAP_GRAIN)
     pieces = [(at, min(piece, a.tap_bytes - at)) for at in range(0, a.tap_bytes, piece)]
     taps = [(tap + at, length) for tap in a.taps for at, length in pieces]
     together = block_size(len(taps), ceil_div(len(taps), max(longest // piece, 1)))

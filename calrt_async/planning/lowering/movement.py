@@ -99,20 +99,13 @@ def _gather(
     data = data if data.has_packed(2) else reshaped(builder, dense(builder, x), data.shape)
     indices = reshaped(builder, indices, (indices.size,))
     out = builder.empty(x.dtype, result.shape)
+    to = (indices.size * inner * item, inner * item, item)
     sweep(
-        builder,
-        "gather",
-        kernel("movement.gather", item, indices.dtype.itemsize),
-        (outer, indices.size, inner),
-        (out.address, indices.address, data.address),
-        (
-            (indices.size * inner * item, inner * item, item),
-            (0, indices.strides[0], 0),
-            (data.strides[0], 0, item),
-        ),
-        nbytes=2 * out.nbytes,
-        settings=(count, data.strides[1]),
-    )
+        builder, "gather", kernel("movement.gather", item, indices.dtype.itemsize),
+        (outer, indices.size, inner), (out.address, indices.address, data.address),
+        (to, (0, indices.strides[0], 0), (data.strides[0], 0, item)),
+        nbytes=2 * out.nbytes, settings=(count, data.strides[1]),
+    )  # fmt: skip
     return out
 
 
@@ -162,13 +155,9 @@ def _resample(
     outer, (to, source) = coalesce(x.shape, [out.strides, x.strides], order[:position])
     fixed = [0] * len(outer)
     sweep(
-        builder,
-        "resize",
-        kernel("movement.resample", taps),
-        (*outer, size, inner),
+        builder, "resize", kernel("movement.resample", taps), (*outer, size, inner),
         (out.address, offsets.address, weights.address, x.address),
         ((*to, 4 * inner, 4), (*fixed, 8 * taps, 0), (*fixed, 4 * taps, 0), (*source, 0, 4)),
-        flops=2 * taps * out.size,
-        nbytes=out.nbytes + x.nbytes,
-    )
+        flops=2 * taps * out.size, nbytes=out.nbytes + x.nbytes,
+    )  # fmt: skip
     return out

@@ -90,16 +90,8 @@ def evaluate(
     kinds = [(x.dtype, _variation(own)) for x, own in zip(values[1:], strides[1:], strict=True)]
     function, cost = _formula_kernel(formula, tuple(kinds), dtype)
     addresses, nbytes = [x.address for x in values], out.nbytes + sum([x.nbytes for x in operands])
-    sweep(
-        builder,
-        "elementwise",
-        function,
-        extents,
-        addresses,
-        strides,
-        flops=cost * size,
-        nbytes=nbytes,
-    )
+    flops = cost * size
+    sweep(builder, "elementwise", function, extents, addresses, strides, flops=flops, nbytes=nbytes)
     return out
 
 

@@ -6,7 +6,7 @@ from calrt_async.compiler.internal_ops import Recur
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.tensors import TensorType
 from calrt_async.kernels.loader import kernel
-from calrt_async.kernels.records import Recurrence
+from calrt_async.kernels.records import RecurrenceRecord
 from calrt_async.kernels.target import target
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.copies import copy, dense
@@ -47,11 +47,12 @@ def _recur(
     gates_step, y_step = 4 * batch * columns, 4 * batch * op.size
     for done in range(0, steps, chunk):
         at, count = steps - 1 - done if op.reverse else done, min(chunk, steps - done)
-        record = Recurrence(
-            kernel("tile.tile", "float"), weights.address,
-            gates.address + at * gates_step, direction * gates_step,
-            y.address + at * y_step, direction * y_step,
-            hidden.address, extra.address, count, batch, block, op.size,
+        record = RecurrenceRecord(
+            tile=kernel("tile.tile", "float"), weights=weights.address,
+            gates=gates.address + at * gates_step, gates_step=direction * gates_step,
+            y=y.address + at * y_step, y_step=direction * y_step,
+            hidden=hidden.address, extra=extra.address,
+            steps=count, batch=batch, batch_block=block, size=op.size,
         )  # fmt: skip
         tasks = ceil_div(batch, block)
         builder.add("recurrent", function, tasks, record, flops * count, weights.nbytes * count)

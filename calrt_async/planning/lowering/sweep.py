@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from calrt_async.kernels.loader import kernel
-from calrt_async.kernels.records import Sweep
+from calrt_async.kernels.records import SweepRecord
 from calrt_async.planning.builder import Builder
 
 _COLUMN_GRAIN = 64  # whole vectors, panels and cache lines on every target
@@ -52,9 +52,11 @@ def sweep(
     blocks = stacked * ceil_div(rows, row_block) * ceil_div(columns, column_block)
     tasks, count = min(tasks, blocks), len(addresses) + len(settings)
 
-    record = [
-        *Sweep(block, count, len(outer), rows, columns, row_block, column_block, blocks, tasks)
-    ]
+    header = SweepRecord(
+        block=block, operand_count=count, outer_rank=len(outer), rows=rows, columns=columns,
+        row_block=row_block, column_block=column_block, blocks=blocks, tasks=tasks,
+    )  # fmt: skip
+    record = list(header)
     for address, own in zip(addresses, strides, strict=True):
         record += (address, own[-2], own[-1])
     for setting in settings:

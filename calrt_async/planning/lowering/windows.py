@@ -10,7 +10,7 @@ from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.tensors import TensorType
 from calrt_async.kernels.formula import Term
 from calrt_async.kernels.loader import kernel
-from calrt_async.kernels.records import SLIDE_CHANNELS, Slide
+from calrt_async.kernels.records import SLIDE_CHANNELS, SlideRecord
 from calrt_async.ops.pooling import AveragePool, MaxPool
 from calrt_async.ops.reductions import lowest
 from calrt_async.ops.window import Window
@@ -66,11 +66,14 @@ def slide(
 
     def launch(finish: int, operands: Sequence[int]) -> None:
         tasks = min(builder.tasks(2 * flops, nbytes, each_core=4), out_rows)
-        record = Slide._make((
-            finish, x.address, weights.address if weights else 0, padding.address, *extents,
-            channels, x.strides[0], *steps, *sizes, strides[0], dilations[0], *pads, *output,
-            out_rows, tasks,
-        ))  # fmt: skip
+        record = SlideRecord(
+            finish=finish, weights=weights.address if weights else 0, padding=padding.address,
+            x=x.address, height=extents[0], width=extents[1], channels=channels,
+            image_stride=x.strides[0], row_stride=steps[0], pixel_stride=steps[1],
+            kernel_height=sizes[0], kernel_width=sizes[1], pad_top=pads[0], pad_left=pads[1],
+            step_down=strides[0], dilation_down=dilations[0],
+            out_height=output[0], out_width=output[1], out_rows=out_rows, tasks=tasks,
+        )  # fmt: skip
         label = "depthwise" if weights else "pool"
         builder.add(label, function, tasks, (*record, *operands), flops, nbytes)
 
