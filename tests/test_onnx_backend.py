@@ -12,6 +12,7 @@ from onnx.backend.test.loader import load_model_tests
 
 from calrt_async import onnx_backend
 from calrt_async.errors import InputError, UnsupportedError
+from tests.support.closeness import Tolerance, assert_close
 from tests.support.models import parse_model
 
 EXCLUDED = {
@@ -42,33 +43,20 @@ def as_arrays(value):
         return [as_arrays(item) for item in value]
     if isinstance(value, onnx.TensorProto):
         return numpy_helper.to_array(value)
-    return None if value is None else np.asarray(value)
-
-
-def assert_close(got, expected, rtol, atol):
-    if expected is None:
-        assert got is None
-    elif isinstance(expected, list):
-        for mine, theirs in zip(got, expected, strict=True):
-            assert_close(mine, theirs, rtol, atol)
-    elif expected.dtype.kind in "OU":
-        assert (got.dtype, got.shape, got.tolist()) == (object, expected.shape, expected.tolist())
-    elif expected.dtype.kind in "iub":
-        np.testing.assert_array_equal(got, expected, strict=True)
-    else:
-        assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
-        if expected.dtype.name == "bfloat16":
-            rtol = max(rtol, 2**-6)  # ONNX's own runner allows two units in the last place
-        np.testing.assert_allclose(got.astype(float), expected.astype(float), rtol, atol)
+    if value is None:
+        return None
+    array = np.asarray(value)
+    return array.astype(object) if array.dtype.kind == "U" else array
 
 
 def failure(case):
     # These expect the zeros and ones of one particular generator, so only their types can agree.
     atol = 1 if "bernoulli" in case.name else case.atol
+    tolerance = Tolerance(case.rtol, atol, covers_narrow_types=True)
     try:
         prepared = onnx_backend.prepare(case.model)
         for inputs, expected in case.data_sets:
-            assert_close(prepared.run(as_arrays(inputs)), as_arrays(expected), case.rtol, atol)
+            assert_close(prepared.run(as_arrays(inputs)), as_arrays(expected), tolerance)
     except Exception as error:
         return error
     return None

@@ -5,7 +5,8 @@ import pytest
 
 from calrt_async.compiler.passes import OPTIMISATIONS
 from calrt_async.errors import InputError
-from tests.support.engine import assert_close, compile_model, random, run_traced
+from tests.support.closeness import KERNEL, Tolerance, assert_close
+from tests.support.engine import compile_model, random, run_traced
 from tests.support.models import parse_model, run_onnxruntime
 
 F = np.float32
@@ -102,7 +103,7 @@ def test_optimisation(case):
     (want,), seen = run_onnxruntime(model, feed), []
     for disable, steps in zip(((), (name,)), expected, strict=True):
         (got,), kinds = run_traced(model, feed, disable=disable)
-        assert_close(got, want, 2e-3 if want.dtype == np.float16 else 2e-5)
+        assert_close(got, want, Tolerance(of_largest=2e-3) if want.dtype == np.float16 else KERNEL)
         seen.append(" ".join(kind for kind in kinds if kind != "copy"))
         assert steps in (None, seen[-1])
     assert seen[0] != seen[1]

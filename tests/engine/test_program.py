@@ -15,7 +15,8 @@ from calrt_async.engine.executor import Executor
 from calrt_async.errors import InputError, ModelError, UnsupportedError
 from calrt_async.kernels.team import Seat
 from calrt_async.planning import arena
-from tests.support.engine import assert_close, compile_model, random, run_traced
+from tests.support.closeness import assert_close
+from tests.support.engine import compile_model, random, run_traced
 from tests.support.models import parse_model, run_onnxruntime
 
 BRANCHING = """g (float[N] x, int64 mode) => (float[N] y) {

@@ -6,14 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tests.support.engine import (
-    SIZES,
-    SIZES_OR_EMPTY,
-    assert_close,
-    random,
-    run_native,
-    run_traced,
-)
+from tests.support.closeness import assert_close
+from tests.support.engine import SIZES, SIZES_OR_EMPTY, random, run_native, run_traced
 from tests.support.models import node_model, parse_model
 
 BYTES = st.sampled_from([np.uint8, np.int8])

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
 from calrt_async.errors import InputError
-from tests.support.engine import SIZES, SIZES_OR_EMPTY, assert_close, random, run_native
+from tests.support.closeness import assert_close
+from tests.support.engine import SIZES, SIZES_OR_EMPTY, random, run_native
 from tests.support.models import node_model
 
 FUNCTIONS = {

@@ -4,7 +4,8 @@ import pytest
 import calrt_async
 from calrt_async.core import limits
 from calrt_async.errors import CalrtError, InputError
-from tests.support.differential import assert_close, assert_model_agrees, normal
+from tests.support.closeness import OPERATOR, assert_close
+from tests.support.differential import assert_model_agrees, normal
 from tests.support.models import parse_model, run_compiled
 
 DOUBLING = """
@@ -112,7 +113,7 @@ def test_batched_scan_pads_short_rows():
     )
     feed = {"n": np.array([3, 1]), "s": np.float32([0, 10]), "x": np.ones((2, 3), np.float32)}
     expected = [np.float32([3, 11]), np.float32([[1, 2, 3], [11, 0, 0]])]
-    assert_close(run_compiled(model, feed), expected)
+    assert_close(run_compiled(model, feed), expected, OPERATOR)
     with pytest.raises(InputError, match="sequence_lens"):
         run_compiled(model, feed | {"n": np.array([4, 1])})
 

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calrt_async.errors import CalrtError, InputError
-from tests.support.differential import assert_close, assert_node_agrees, normal, run_outputs
+from tests.support.closeness import OPERATOR, assert_close
+from tests.support.differential import assert_node_agrees, normal, run_outputs
 from tests.support.models import run_reference
 
 
@@ -22,13 +23,15 @@ def test_transform_follows_its_definition(parts, length, axis):
 def test_one_sided_round_trip(length):
     x = normal(2, length, 1)
     (spectrum,) = run_outputs("DFT", x, onesided=1)
-    assert_close(run_outputs("DFT", spectrum, length, onesided=1, inverse=1), [x])
+    assert_close(run_outputs("DFT", spectrum, length, onesided=1, inverse=1), [x], OPERATOR)
 
 
 @given(step=st.integers(1, 9), length=st.integers(2, 16), onesided=st.integers(0, 1))
 def test_short_time_transform(step, length, onesided):
     inputs = (normal(2, 40, 1), step, normal(length), length)
-    assert_node_agrees("STFT", *inputs, onesided=onesided, atol=1e-4)
+    assert_node_agrees(
+        "STFT", *inputs, onesided=onesided, tolerance=OPERATOR._replace(absolute=1e-4)
+    )
 
 
 def test_short_time_transform_of_a_signal_without_the_last_axis():

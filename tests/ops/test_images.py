@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from calrt_async.errors import InputError, UnsupportedError
-from tests.support.differential import assert_close, assert_node_agrees, normal, run_outputs, whole
+from tests.support.closeness import OPERATOR, assert_close
+from tests.support.differential import assert_node_agrees, normal, run_outputs, whole
 
 PAIRS = st.tuples(st.integers(1, 2), st.integers(1, 2))
 
@@ -31,7 +32,7 @@ def test_damaged_image_decodes_to_an_empty_one():
     pixels, file = whole(0, 255, 9, 7, 3, dtype=np.uint8), io.BytesIO()
     Image.fromarray(pixels).save(file, "PNG")
     encoded = np.frombuffer(file.getvalue(), np.uint8)
-    assert_close(run_outputs("ImageDecoder", encoded), [pixels])
+    assert_close(run_outputs("ImageDecoder", encoded), [pixels], OPERATOR)
     for length in (0, 20, len(encoded) // 2):
         assert run_outputs("ImageDecoder", encoded[:length])[0].shape == (0, 0, 3)
 

@@ -3,6 +3,7 @@ import pytest
 
 from calrt_async.errors import ModelError, UnsupportedError
 from calrt_async.ops.packed import _FORMATS
+from tests.support.closeness import Tolerance
 from tests.support.differential import assert_node_agrees, run_outputs, whole
 from tests.support.models import run_reference
 
@@ -13,7 +14,13 @@ def test_random_blocks(name):
     blocks = whole(0, 255, 6 * nbytes, dtype=np.uint8)
     options = {"format": name, "shape": [3, 2 * elements], "opset": 29}
     with np.errstate(all="ignore"):
-        assert_node_agrees("DequantizePacked", blocks, oracle=run_reference, atol=0, **options)
+        assert_node_agrees(
+            "DequantizePacked",
+            blocks,
+            oracle=run_reference,
+            tolerance=Tolerance(relative=1e-4),
+            **options,
+        )
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calrt_async.errors import ModelError
-from tests.support.differential import assert_close, assert_node_agrees, normal, run_outputs, whole
+from tests.support.closeness import OPERATOR, assert_close
+from tests.support.differential import assert_node_agrees, normal, run_outputs, whole
 from tests.support.models import run_reference
 
 BYTES = st.sampled_from([np.uint8, np.int8])
@@ -35,7 +36,7 @@ def test_quantize_and_dequantize_at_every_granularity(dtype, shape, axis, grain)
 def test_quantize_rounds_ties_to_even_before_the_zero_point_and_saturates():
     x = np.float32([0.5, 1.5, 2.5, -0.5, 1e30, -np.inf])
     (y,) = run_outputs("QuantizeLinear", x, np.float32(1), np.uint8(1))
-    assert_close(y, np.uint8([1, 3, 3, 1, 255, 0]))
+    assert_close(y, np.uint8([1, 3, 3, 1, 255, 0]), OPERATOR)
 
 
 @pytest.mark.parametrize("x", [normal(3, 7), np.abs(normal(9)), -np.abs(normal(9)), 0 * normal(4)])
@@ -49,7 +50,7 @@ def test_integer_product_is_exact(left, right, sizes, by_line):
     a, b = codes(left, 2, rows, inner), codes(right, inner, columns)
     a_zero, b_zero = codes(left, *[rows][:by_line]), codes(right, *[columns][:by_line])
     expected = (a.astype(np.int32) - a_zero[..., None]) @ (b.astype(np.int32) - b_zero)
-    assert_close(run_outputs("MatMulInteger", a, b, a_zero, b_zero), [expected])
+    assert_close(run_outputs("MatMulInteger", a, b, a_zero, b_zero), [expected], OPERATOR)
 
 
 def test_integer_product_does_not_saturate_pairs():

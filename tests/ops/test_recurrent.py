@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calrt_async.errors import InputError, ModelError
-from tests.support.differential import assert_close, assert_node_agrees, normal, run_outputs, whole
+from tests.support.closeness import OPERATOR, assert_close
+from tests.support.differential import assert_node_agrees, normal, run_outputs, whole
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 FUNCTIONS = {"RNN": 1, "GRU": 2, "LSTM": 3}
@@ -68,7 +69,7 @@ def test_batch_first_layout_is_a_transposition(kind):
     y, *states = run_outputs(kind, *inputs, **options)
     swapped = [x.swapaxes(0, 1) if index in (0, 5, 6) else x for index, x in enumerate(inputs)]
     expected = [y.transpose(2, 0, 1, 3), *(state.swapaxes(0, 1) for state in states)]
-    assert_close(run_outputs(kind, *swapped, layout=1, **options), expected)
+    assert_close(run_outputs(kind, *swapped, layout=1, **options), expected, OPERATOR)
 
 
 @pytest.mark.parametrize("index", range(1, 8))

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calrt_async.errors import InputError, ModelError
-from tests.support.differential import assert_close, assert_node_agrees, normal, run_outputs, whole
+from tests.support.closeness import OPERATOR, assert_close
+from tests.support.differential import assert_node_agrees, normal, run_outputs, whole
 
 SHAPES = st.lists(st.integers(1, 4), min_size=1, max_size=4)
 REDUCTIONS = st.sampled_from(["add", "mul", "max", "min"])
@@ -44,7 +45,7 @@ def test_scatter_tuples(shape, count, reduction, data):
 def test_mean_of_integers_neither_overflows_nor_rounds_up():
     data, updates = np.array([2**62, -1]), np.array([2**62, 2**62, 0])
     (y,) = run_outputs("ScatterElements", data, [0, 0, 1], updates, reduction="mean", opset=29)
-    assert_close(y, np.array([2**62, -1]))
+    assert_close(y, np.array([2**62, -1]), OPERATOR)
 
 
 @pytest.mark.parametrize("index", [3, -4, 2**62])

@@ -7,6 +7,7 @@ from calrt_async.compiler.portable import propagate_types
 from calrt_async.core.tensors import TensorType
 from calrt_async.formats.onnx_reader import read_onnx
 from calrt_async.ops.registry import OperatorRegistry
+from tests.support.closeness import OPERATOR, Tolerance, assert_close
 from tests.support.models import node_model, run_compiled, run_onnxruntime
 
 seeds = st.integers(0, 2**16)
@@ -38,13 +39,8 @@ def ints(values):
 
 
 def assert_same(got, expected, tolerance=1e-4):
-    assert len(got) == len(expected)
-    for ours, theirs in zip(got, map(np.asarray, expected), strict=True):
-        if theirs.dtype.kind != "f":
-            np.testing.assert_array_equal(ours, theirs, strict=True)
-            continue
-        scale = max(1, np.abs(theirs[np.isfinite(theirs)]).max(initial=0))
-        np.testing.assert_allclose(ours, theirs, tolerance, tolerance * scale, strict=True)
+    bounds = Tolerance(relative=tolerance, absolute=tolerance, of_largest=tolerance)
+    assert_close(got, expected, bounds)
 
 
 def compare(draw, op_type, inputs, *, oracles=(run_onnxruntime,), tolerance=1e-4, **options):
@@ -65,20 +61,9 @@ def run_node(op_type, *inputs, **options):
     return run_compiled(node_model(op_type, feed, **options), feed)[0]
 
 
-def assert_close(got, expected, *, rtol=1e-4, atol=1e-5):
-    """Like `assert_same`, but for nested lists too, and with no allowance for large values."""
-    if isinstance(expected, list | tuple):
-        for mine, theirs in zip(got, expected, strict=True):
-            assert_close(mine, theirs, rtol=rtol, atol=atol)
-    elif np.asarray(expected).dtype.kind == "f":
-        np.testing.assert_allclose(got, expected, rtol=rtol, atol=atol, strict=True)
-    else:
-        np.testing.assert_array_equal(got, expected, strict=True)
-
-
-def assert_model_agrees(model, feed, *, oracle=run_onnxruntime, **tolerance):
+def assert_model_agrees(model, feed, *, oracle=run_onnxruntime, tolerance=OPERATOR):
     expected = oracle(model, feed)
-    assert_close(run_compiled(model, feed), expected, **tolerance)
+    assert_close(run_compiled(model, feed), expected, tolerance)
 
     graph = read_onnx(model, implements=OperatorRegistry().implements).graph
     planned = propagate_types(graph, [TensorType.of(feed[info.name]) for info in graph.inputs])
@@ -101,9 +86,9 @@ def run_outputs(op_type, *inputs, **options):
     return run_compiled(*positional_model(op_type, inputs, **options))
 
 
-def assert_node_agrees(op_type, *inputs, oracle=run_onnxruntime, rtol=1e-4, atol=1e-5, **options):
+def assert_node_agrees(op_type, *inputs, oracle=run_onnxruntime, tolerance=OPERATOR, **options):
     model, feed = positional_model(op_type, inputs, **options)
-    assert_model_agrees(model, feed, oracle=oracle, rtol=rtol, atol=atol)
+    assert_model_agrees(model, feed, oracle=oracle, tolerance=tolerance)
 
 
 def normal(*shape, seed=0):

@@ -52,13 +52,6 @@ def run_native(model, feed, **options):
     return y
 
 
-def assert_close(got, want, tolerance=2e-5):
-    """Relative to the largest value, as sums of products are."""
-    assert got.shape == np.shape(want)
-    scale = np.abs(want[np.isfinite(want)]).max(initial=1e-6)
-    np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale)
-
-
 class _GuardedMemory:
     def __init__(self):
         self.guards = []
