@@ -26,7 +26,7 @@ PAGES = sorted((RELEASED / "docs").iterdir())
 COMMANDS = [
     line
     for line in code(RELEASED / "docs/cli.md.txt", "sh").splitlines()
-    if "calrt serve" not in line and "hf://" not in line
+    if line and "calrt serve" not in line and "hf://" not in line
 ]
 EXAMPLES_BY_TEST = {
     "test_custom_operators.py": ["custom_operators.py"],

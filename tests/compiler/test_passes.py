@@ -11,23 +11,27 @@ from tests.support.models import parse_model, run_onnxruntime
 
 F = np.float32
 RESIDUAL_BLOCK = parse_model(
-    """g (float[1,16,8,8] x) => (float[1,16,8,8] y) {
-        a = Conv(x, w1, b)  n = BatchNormalization(a, b, b, b, variance)  r = Relu(n)
+    """g (float[1,12,8,10] x) => (float[1,16,8,10] y) {
+        a = Conv(x, w1, b)  n = BatchNormalization(a, gain, bias, mean, variance)  r = Relu(n)
         c = Conv <pads = [1,1,1,1]> (r, w3)  s = Add(c, r)  y = HardSwish(s) }""",
-    w1=random(16, 16, 1, 1),
+    w1=random(16, 12, 1, 1),
     w3=random(16, 16, 3, 3),
     b=random(16),
-    variance=random(16) ** 2 + 1,
+    gain=random(16, seed=1),
+    bias=random(16, seed=2),
+    mean=random(16, seed=3),
+    variance=random(16, seed=4) ** 2 + 1,
 )
 LAYER_NORM = parse_model(
     """g (float[3,20] x) => (float[3,20] y) {
         m = ReduceMean <axes = [-1]> (x)  d = Sub(x, m)  p = Pow(d, two)
         v = ReduceMean <axes = [1]> (p)  e = Add(epsilon, v)  r = Sqrt(e)  n = Div(d, r)
-        s = Mul(gain, n)  y = Add(s, gain) }""",
+        s = Mul(gain, n)  y = Add(s, bias) }""",
     opset=13,
     two=F(2),
     epsilon=F(1e-3),
     gain=random(20),
+    bias=random(20, seed=1),
 )
 RMS_NORM = parse_model(
     """g (float[3,20] x) => (float[3,20] y) {
@@ -72,7 +76,7 @@ TWINS = parse_model(
         t = Transpose(i)  y = MatMul(a, t) }"""
 )
 FOLDED = parse_model(
-    "g (float[4,8] x) => (float[4,8] y) { s = Sin(w)  y = MatMul(x, s) }", w=random(8, 8)
+    "g (float[4,8] x) => (float[4,6] y) { s = Sin(w)  y = MatMul(x, s) }", w=random(8, 6)
 )
 
 # The optimisation, a model, and the kinds of step that carry its work with it and without it.
@@ -140,7 +144,7 @@ def test_only_a_border_of_zeros_joins_its_convolution(pads, value, mode, joined)
             y = Conv <group = 4, pads = [1,0,0,1], strides = [2,1]> (p, w) }}""",
         pads=np.array(pads),
         value=F(value),
-        w=random(4, 1, 3, 3),
+        w=random(4, 1, 3, 2),
     )
     feed = feed_for(model)
     (y,), kinds = run_traced(model, feed)
@@ -164,7 +168,7 @@ def test_views_take_no_steps():
 
 def attention_model(axis):
     return parse_model(
-        f"""g (float[2,5,4] q, float[2,4,5] k, float[2,5,3] v, float[5,5] mask)
+        f"""g (float[2,5,4] q, float[2,4,6] k, float[2,6,3] v, float[5,6] mask)
             => (float[2,5,3] y) {{
             a = Mul(q, half)  s = MatMul(a, k)  m = Add(mask, s)  p = Softmax <axis = {axis}> (m)
             n = IsNaN(p)  w = Where(n, zero, p)  y = MatMul(w, v) }}""",
@@ -175,8 +179,8 @@ def attention_model(axis):
 
 @pytest.mark.parametrize(("axis", "fused"), [(-1, True), (1, False)])
 def test_attention_with_a_row_masked_throughout(axis, fused):
-    mask = np.triu(np.full((5, 5), -np.inf, F))
-    feed = {"q": random(2, 5, 4), "k": random(2, 4, 5), "v": random(2, 5, 3), "mask": mask}
+    mask = np.triu(np.full((5, 6), -np.inf, F))
+    feed = {"q": random(2, 5, 4), "k": random(2, 4, 6), "v": random(2, 6, 3), "mask": mask}
     (y,), kinds = run_traced(attention_model(axis), feed)
     assert ("attention" in kinds) == fused
     assert_close(y, run_onnxruntime(attention_model(axis), feed)[0])

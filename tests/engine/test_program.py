@@ -62,7 +62,7 @@ def test_a_result_overwrites_an_operand_only_if_nothing_else_reads_that(body, bu
     model = parse_model(
         f"g (float[80,80] x) => (float[80,80] y) {{ {body}  y = Softmax(c) }}", w=random(80, 80)
     )
-    compiled, x = compile_model(model), random(80, 80)
+    compiled, x = compile_model(model), random(80, 80, seed=1)
     (y,) = Executor(compiled).run([x], Seat())
     assert_close(y, run_onnxruntime(model, {"x": x})[0])
     assert buffers in (None, compiled.measure([TensorType.of(x)]).arena_bytes / x.nbytes)

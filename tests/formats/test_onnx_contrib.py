@@ -16,10 +16,11 @@ RESULT = (np.float32(0.03), np.uint8(110))
 
 
 def quantized(*shape, seed=0):
-    return whole(0, 255, *shape, dtype=np.uint8, seed=seed), np.float32(0.02), np.uint8(120 + seed)
+    codes = whole(0, 255, *shape, dtype=np.uint8, seed=seed)
+    return codes, np.float32(0.02 - 0.004 * seed), np.uint8(120 + 7 * seed)
 
 
-A, B = quantized(2, 3, 4, 4), quantized(3, 1, 4, seed=1)
+A, B = quantized(2, 3, 5, 4), quantized(3, 1, 4, seed=1)
 BY_COLUMN = (quantized(5, 4)[0], np.abs(normal(5)) / 100, whole(99, 150, 5, dtype=np.uint8))
 BIAS = whole(-999, 999, 5, dtype=np.int32)
 SHARES = (np.float32(1 / 256), np.uint8(0))
@@ -34,10 +35,10 @@ SHARES = (np.float32(1 / 256), np.uint8(0))
         ("QLinearLeakyRelu", (*A, *RESULT), {"alpha": 0.3}),
         ("QLinearGlobalAveragePool", (*A, *RESULT), {}),
         ("QLinearAveragePool", (*A, *RESULT), {"kernel_shape": [3, 2], "pads": [1, 0, 1, 0]}),
-        ("QLinearConcat", (*RESULT, *A, *quantized(2, 1, 4, 4, seed=2)), {"axis": 1}),
+        ("QLinearConcat", (*RESULT, *A, *quantized(2, 1, 5, 4, seed=2)), {"axis": 1}),
         ("QLinearWhere", (A[0] > 99, *A, *B, *RESULT), {}),
         ("QGemm", (*quantized(3, 4), *BY_COLUMN, BIAS, *RESULT), {"transB": 1, "alpha": 0.5}),
-        ("QGemm", (*quantized(4, 3), *quantized(4, 5), None, *RESULT), {"transA": 1}),
+        ("QGemm", (*quantized(4, 3), *quantized(4, 5, seed=1), None, *RESULT), {"transA": 1}),
         ("QuantizeLinear", (normal(9), *RESULT), {}),
     ],
 )
@@ -68,7 +69,7 @@ def assert_within_one_step(model, feed):
     assert np.abs(got.astype(int) - expected).max() <= 1
 
 
-X = normal(2, 3, 8)
+X, SKIP = normal(2, 3, 8), normal(2, 3, 8, seed=1)
 
 
 @pytest.mark.parametrize(
@@ -80,9 +81,9 @@ X = normal(2, 3, 8)
         ("FastGelu", (X, normal(8))),
         ("QuickGelu", (X,)),
         ("DequantizeLinear", A),
-        ("QGemm", (*quantized(3, 5), *quantized(5, 5), BIAS)),
-        ("SkipLayerNormalization", (X, -X / 3, normal(8))),
-        ("SkipLayerNormalization", (X, -X / 3, *(normal(8, seed=seed) for seed in range(3)))),
+        ("QGemm", (*quantized(3, 4), *quantized(4, 5, seed=1), BIAS)),
+        ("SkipLayerNormalization", (X, SKIP, normal(8))),
+        ("SkipLayerNormalization", (X, SKIP, *(normal(8, seed=seed) for seed in range(3)))),
     ],
 )
 def test_operators_with_float_results(op_type, inputs):

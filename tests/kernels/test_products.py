@@ -51,7 +51,7 @@ def test_stacked_matmul_reads_transposed_operands(m, k, n, order):
 def test_integer_matmul_is_exact(m, k, n, a_type, b_type, zeros):
     a, b = random(m, k, dtype=a_type), random(k, n, dtype=b_type)
     a_zero = random(dtype=a_type)
-    b_zero = random(*[n] * (zeros == "each"), dtype=b_type) * b_type(zeros != "none")
+    b_zero = random(*[n] * (zeros == "each"), dtype=b_type, seed=1) * b_type(zeros != "none")
     feed, constants = {"a": a, "za": np.asarray(a_zero)}, {"b": b, "zb": b_zero}
     model = node_model("MatMulInteger", feed, constants=constants, inputs=["a", "b", "za", "zb"])
     want = (a.astype(np.int32) - a_zero) @ (b.astype(np.int32) - b_zero)
@@ -191,7 +191,7 @@ def gru_cell(x, h, state):
 def test_bidirectional_recurrence(kind, steps, batch, size):
     cell, rows = (lstm_cell, 4 * size) if kind == "LSTM" else (gru_cell, 3 * size)
     x, first = random(steps, batch, 5), random(2, batch, size)
-    w, r, b = random(2, rows, 5), random(2, rows, size) / 4, random(2, 2 * rows)
+    w, r, b = random(2, rows, 5), random(2, rows, size, seed=1) / 4, random(2, 2 * rows)
     want = np.zeros((steps, 2, batch, size))
     for side, times in enumerate([range(steps), reversed(range(steps))]):
         h, kept = first[side], first[side] * (kind == "GRU")

@@ -76,12 +76,16 @@ def test_layer_normalization(rows, size):
 @given(st.integers(1, 3), st.integers(1, 5), SIZES)
 def test_group_normalization(groups, each, width):
     x, scale = random(2, groups * each, 3, width), random(groups * each)
+    bias = random(groups * each, seed=1)
     model = node_model(
-        "GroupNormalization", {"x": x}, constants={"s": scale, "b": -scale}, num_groups=groups
+        "GroupNormalization", {"x": x}, constants={"s": scale, "b": bias}, num_groups=groups
     )
     rows = x.reshape(2, groups, -1).astype(np.float64)
     want = (rows - rows.mean(2, keepdims=True)) / np.sqrt(rows.var(2, keepdims=True) + 1e-5)
-    assert_close(run_native(model, {"x": x}), (want.reshape(x.shape) - 1) * scale[:, None, None])
+    assert_close(
+        run_native(model, {"x": x}),
+        want.reshape(x.shape) * scale[:, None, None] + bias[:, None, None],
+    )
 
 
 @given(

@@ -88,16 +88,17 @@ def test_scan_output_must_keep_its_shape():
 @pytest.mark.parametrize("backwards", [(0, 0), (1, 0), (0, 1)])
 @pytest.mark.parametrize("axes", [(0, 0), (1, -1), (-1, 0)])
 def test_scan_follows_its_axes_and_directions(axes, backwards):
-    model = parse_model(f"""g (float[3] start, float[3, 3] x) => (float[3] sum, float[3, 3] sums) {{
+    x = normal(3, 4) if axes[0] else normal(4, 3)
+    model = parse_model(f"""g (float[3] start, float[A, B] x) => (float[3] sum, float[C, D] sums) {{
         sum, sums = Scan (start, x) <num_scan_inputs = 1,
             scan_input_axes = [{axes[0]}], scan_input_directions = [{backwards[0]}],
             scan_output_axes = [{axes[1]}], scan_output_directions = [{backwards[1]}],
             body = b (float[3] total, float[3] item) => (float[3] next, float[3] seen) {{
             next = Add (total, item)
-            seen = Identity (next)
+            seen = Neg (next)
         }}>
     }}""")
-    assert_model_agrees(model, {"start": normal(3), "x": normal(3, 3)})
+    assert_model_agrees(model, {"start": normal(3), "x": x})
 
 
 def test_batched_scan_pads_short_rows():

@@ -23,7 +23,11 @@ def test_halves_are_summed_in_single_precision():
 @pytest.mark.parametrize("time", [0, 1])
 def test_reverse_sequence(time):
     assert_node_agrees(
-        "ReverseSequence", normal(4, 4, 2), [0, 1, 3, 4], time_axis=time, batch_axis=1 - time
+        "ReverseSequence",
+        normal(5, 4, 2).swapaxes(0, time),
+        [0, 1, 3, 5],
+        time_axis=time,
+        batch_axis=1 - time,
     )
 
 

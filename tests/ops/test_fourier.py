@@ -11,7 +11,7 @@ from tests.support.models import run_reference
 
 @given(parts=st.integers(1, 2), length=st.integers(1, 9), axis=st.sampled_from([0, 1, -2]))
 def test_transform_follows_its_definition(parts, length, axis):
-    x = normal(5, 5, parts)
+    x = normal(3, 5, parts) if axis else normal(5, 3, parts)
     signal = np.moveaxis(x, axis, -2) @ np.array([1, 1j][:parts])
     waves = np.exp(-2j * np.pi * np.outer(range(min(length, 5)), range(length)) / length)
     spectrum = signal[:, :length] @ waves

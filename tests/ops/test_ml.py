@@ -111,7 +111,8 @@ def test_support_vector_classification(kernel, classes, calibrated):
     counts = [2, 1, 3, 2][:classes]
     options = machine(kernel, sum(counts), classes) | {"classlabels_ints": range(classes)}
     if calibrated:
-        options |= {"prob_a": [-1.5] * len(options["rho"]), "prob_b": options["rho"]}
+        slopes, shifts = normal(2, len(options["rho"]), seed=2)
+        options |= {"prob_a": (-1 - np.abs(slopes)).tolist(), "prob_b": shifts.tolist()}
     assert_node_agrees("SVMClassifier", ROWS, vectors_per_class=counts, outputs=2, **options)
 
 
@@ -131,7 +132,7 @@ GAPS = np.where(ROWS > 1, np.nan, ROWS)
             {"imputed_value_int64s": [7, 8], "replaced_value_int64": 1},
         ),
         *(("Normalizer", [ROWS], {"norm": norm}) for norm in ("MAX", "L1", "L2")),
-        ("FeatureVectorizer", [ROWS, ROWS], {"inputdimensions": [3, 6]}),
+        ("FeatureVectorizer", [ROWS, normal(30, 5)], {"inputdimensions": [3, 6]}),
         ("OneHotEncoder", [WORDS], {"cats_strings": ["a", "b"]}),
         ("OneHotEncoder", [[3, 9, 1]], {"cats_int64s": [1, 3]}),
         ("CategoryMapper", [WORDS], {"cats_strings": ["a", "b"], "cats_int64s": [4, 6]}),

@@ -48,7 +48,7 @@ def test_dynamic_quantization(x):
 def test_integer_product_is_exact(left, right, sizes, by_line):
     rows, inner, columns = sizes
     a, b = codes(left, 2, rows, inner), codes(right, inner, columns)
-    a_zero, b_zero = codes(left, *[rows][:by_line]), codes(right, *[columns][:by_line])
+    a_zero, b_zero = codes(left, *[rows][:by_line]), codes(right, *[columns][:by_line], seed=1)
     expected = (a.astype(np.int32) - a_zero[..., None]) @ (b.astype(np.int32) - b_zero)
     assert_close(run_outputs("MatMulInteger", a, b, a_zero, b_zero), [expected], OPERATOR)
 
@@ -63,7 +63,8 @@ def test_quantized_product(sizes, by_column):
     rows, inner, columns = sizes
     shape = [columns][:by_column]
     a = (codes(np.uint8, rows, inner), STEP, np.uint8(120))
-    b = (codes(np.uint8, inner, columns), np.full(shape, STEP), codes(np.uint8, *shape))
+    b_scale = STEP / 4 * whole(1, 3, *shape).astype(np.float32)
+    b = (codes(np.uint8, inner, columns, seed=1), b_scale, codes(np.uint8, *shape, seed=2))
     assert_node_agrees("QLinearMatMul", *a, *b, 4 * STEP, np.uint8(128))
 
 
@@ -76,7 +77,7 @@ def test_quantized_product(sizes, by_column):
 def test_quantized_convolutions_pad_with_the_zero_point(group, stride, pads, by_channel):
     x, w = codes(np.uint8, 2, 2 * group, 6, 5), codes(np.uint8, 3 * group, 2, 3, 2)
     x_zero, w_zero, bias = np.uint8(100), np.uint8(130), whole(-999, 999, 3 * group, dtype=np.int32)
-    w_scale = STEP * whole(1, 2, *[3 * group][:by_channel]).astype(np.float32)
+    w_scale = STEP / 4 * whole(1, 3, *[3 * group][:by_channel]).astype(np.float32)
     geometry = {"group": group, "strides": [stride, 1], "pads": pads}
     assert_node_agrees("ConvInteger", x, w, x_zero, w_zero, **geometry)
     operands = (x, STEP, x_zero, w, w_scale, w_zero, 16 * STEP, np.uint8(128), bias)

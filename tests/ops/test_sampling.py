@@ -12,7 +12,7 @@ from tests.support.differential import assert_node_agrees, normal, run_outputs
     [("nearest", (4, 5)), ("linear", (4, 5)), ("cubic", (4, 5)), ("linear", (3, 4, 2))],
 )
 def test_grid_sample_inside_and_far_outside(mode, image, padding, align):
-    grid = 2 * normal(2, *[3] * len(image), len(image))
+    grid = 2 * normal(2, *(3, 5, 2)[: len(image)], len(image))
     options = {"mode": mode, "padding_mode": padding, "align_corners": align, "opset": 20}
     assert_node_agrees("GridSample", normal(2, 3, *image), grid, **options)
 
@@ -26,8 +26,8 @@ def test_grid_that_is_not_finite_spoils_only_its_own_points(padding):
 
 @pytest.mark.parametrize(("group", "offset_group"), [(1, 1), (2, 1), (1, 2), (2, 4)])
 def test_deformable_convolution(group, offset_group):
-    x, w = normal(2, 4, 5, 4), normal(6, 4 // group, 2, 2)
-    offset, mask = normal(2, 8 * offset_group, 3, 3), normal(2, 4 * offset_group, 3, 3)
+    x, w = normal(2, 4, 6, 5), normal(6, 4 // group, 3, 2)
+    offset, mask = normal(2, 12 * offset_group, 3, 4), normal(2, 6 * offset_group, 3, 4)
     options = {"group": group, "offset_group": offset_group, "opset": 22}
     geometry = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 0, 1]}
     assert_node_agrees("DeformConv", x, w, offset, normal(6), mask, **options, **geometry)

@@ -16,6 +16,7 @@ SIZES_OR_EMPTY = st.one_of(SIZES, SIZES, SIZES, st.just(0))
 
 
 def random(*shape, dtype=np.float32, seed=0):
+    """Equal shapes give equal values, so operands of one shape each need their own seed."""
     rng = np.random.default_rng([seed, *shape])
     if np.dtype(dtype).kind in "iu":
         bounds = np.iinfo(dtype)
