@@ -10,12 +10,19 @@ from calrt_async.core import limits
 from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator
+from calrt_async.ops.control import If
 
 WORKED_OUT_BYTES = 64 << 10
 """Larger results are computed in each run, even if planning could know them."""
 
 
-def infer(op: Operator, inputs: Sequence[TensorType | None]) -> tuple[TensorType, ...]:
+def static_among(op: Operator | type[Operator], inputs: Sequence[Any]) -> list[Any]:
+    """Those of the given inputs that must be known by value, for the output shapes to be known."""
+    positions = (0,) if op is If or type(op) is If else op.static_inputs
+    return [inputs[index] for index in positions if index < len(inputs) and inputs[index]]
+
+
+def infer(op: Operator, inputs: Sequence[TensorType | None]) -> Sequence[TensorType]:
     op.check(*inputs)
     results = op.infer_types(*inputs)
     for y in results:
@@ -25,23 +32,21 @@ def infer(op: Operator, inputs: Sequence[TensorType | None]) -> tuple[TensorType
 
 def work_out(
     op: Operator, inputs: Sequence[TensorType | None], results: Sequence[TensorType], always: bool
-) -> Sequence[np.ndarray] | None:
-    """The outputs, if they can be known before the run and are small or `always` wanted."""
+) -> Sequence[TensorType]:
+    """`results`, with their values if those can be known and are small or `always` wanted."""
     if results and results[0].value is not None:
-        return [np.asarray(y.value) for y in results]
-    arrays = []
+        return [TensorType.of(np.asarray(y.value)) for y in results]
     for x in inputs:
         if x is not None and x.value is None:
-            return None
-        arrays.append(x and x.value)
+            return results
     if not op.pure or isinstance(op, KernelOnly):
-        return None
+        return results
     if not always and max(y.nbytes for y in results) > WORKED_OUT_BYTES:
-        return None
-    computed = op.compute(*arrays)
+        return results
+    computed = op.compute(*[x and x.value for x in inputs])
     outputs = [np.asarray(y) for y in (computed if isinstance(computed, tuple) else (computed,))]
     require_as_inferred(outputs, results)
-    return outputs
+    return [TensorType.of(y) for y in outputs]
 
 
 def require_as_inferred(outputs: Sequence[np.ndarray], results: Sequence[Any]) -> None:

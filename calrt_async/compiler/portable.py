@@ -7,13 +7,13 @@ import numpy as np
 
 from calrt_async.compiler.draft import Call, Draft, Scope
 from calrt_async.compiler.failures import raise_for
-from calrt_async.compiler.inference import infer, work_out
+from calrt_async.compiler.inference import infer, static_among, work_out
 from calrt_async.compiler.passes import cleanup
+from calrt_async.compiler.walk import Walk
 from calrt_async.core.graph import Graph, Node
 from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError, UnsupportedError
 from calrt_async.ops.base import Operator
-from calrt_async.ops.checks import single
 from calrt_async.ops.control import If
 from calrt_async.ops.registry import OperatorRegistry, is_built_in
 
@@ -77,40 +77,32 @@ def propagate_types(
     dynamic operator, or of a shape that depends on data, are left out.
     """
     types = {info.name: x for info, x in zip(graph.inputs, inputs, strict=True)}
+    draft = Draft.of(graph, lambda node: _LeftAlone(), Scope())  # operators are made when reached
     with np.errstate(all="ignore"):
-        _propagate(graph, types, operators or OperatorRegistry())
+        _TypeWalk(types, operators or OperatorRegistry()).enter(draft)
     return types
 
 
-def _propagate(graph: Graph, types: dict[str, TensorType], registry: OperatorRegistry) -> None:
-    types.update((name, TensorType.of(value)) for name, value in graph.constants.items())
-    for node in graph.nodes:
-        cls = registry.find(node.domain, node.op_type, node.opset)
-        if cls is None or any(name not in types for name in node.inputs if name):
-            continue
-        inputs = [types.get(name) for name in node.inputs]
-        static = (0,) if cls is If else cls.static_inputs
-        if any(x and x.value is None and index in static for index, x in enumerate(inputs)):
-            continue
+class _TypeWalk(Walk):
+    def __init__(self, types: dict[str, TensorType], registry: OperatorRegistry) -> None:
+        super().__init__(types)
+        self._registry = registry
+
+    def enter(self, draft: Draft) -> None:
+        self.known.update((name, TensorType.of(x)) for name, x in draft.graph.constants.items())
+        self.run(call for call in draft.calls if self._can_infer(call.node))
+
+    def _can_infer(self, node: Node) -> bool:
+        cls = self._registry.find(node.domain, node.op_type, node.opset)
+        is_reached = all(map(self.known.__contains__, filter(None, node.inputs)))
+        if cls is None or not is_reached or (cls.dynamic and cls is not If):
+            return False
+        static = static_among(cls, node.inputs)
+        return not static or all(self.known[name].value is not None for name in static)
+
+    def visit(self, call: Call) -> Sequence[TensorType]:
+        op, inputs = self._registry.create(call.node), [*map(self.known.get, call.inputs)]
         try:
-            if cls is If:
-                taken = single(types[node.inputs[0]].value, "the condition")
-                branch = node.subgraphs["then_branch" if taken else "else_branch"]
-                _propagate(branch, types, registry)
-                results = [types.get(info.name) for info in branch.outputs]
-            else:
-                results = [] if cls.dynamic else [*_results(registry.create(node), inputs)]
-        except Exception as error:
-            raise_for(node, error, ModelError)
-        types.update(
-            (name, y) for name, y in zip(node.outputs, results, strict=False) if name and y
-        )
-
-
-def _results(op: Operator, inputs: Sequence[TensorType | None]) -> Sequence[TensorType]:
-    try:
-        results = infer(op, inputs)
-        known = work_out(op, inputs, results, always=False)
-    finally:
-        op.close()
-    return results if known is None else [TensorType.of(y) for y in known]
+            return work_out(op, inputs, infer(op, inputs), always=False)
+        finally:
+            op.close()

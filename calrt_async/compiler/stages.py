@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 import attrs
 
 from calrt_async.compiler.draft import Call, Draft, Scope
+from calrt_async.compiler.inference import static_among
 from calrt_async.compiler.internal_ops import KernelOnly
 from calrt_async.core.dtypes import STRING
 from calrt_async.ops.control import If
@@ -143,13 +144,10 @@ class _Stager:
         for call in calls:
             if call in self._on_host:
                 return False
-            positions = (0,) if type(call.op) is If else call.op.static_inputs
-            static = [name for i, name in enumerate(call.inputs) if name and i in positions]
-            if not self._can_work_out(static, settled, made, needed):
+            if not self._can_work_out(static_among(call.op, call.inputs), settled, made, needed):
                 return False
-            if not all(
-                self._can_plan(b.calls, settled, made, needed) for b in call.bodies.values()
-            ):
+            nested = [inner for body in call.bodies.values() for inner in body.calls]
+            if not self._can_plan(nested, settled, made, needed):
                 return False
             made.update(dict.fromkeys(call.outputs, call))
         return True

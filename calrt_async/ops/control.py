@@ -28,7 +28,12 @@ class If(ControlFlow):
             _check_body(branch, inputs=0, outputs=self.output_count)
 
     def compute(self, bodies: Mapping[str, Body], /, cond: np.ndarray) -> Any:
-        return tuple(bodies["then_branch" if single(cond, "the condition") else "else_branch"]())
+        return tuple(bodies[branch_for(cond)]())
+
+
+def branch_for(condition: np.ndarray | None) -> str:
+    """Which of an If's subgraphs runs."""
+    return "then_branch" if single(condition, "the condition") else "else_branch"
 
 
 @operator("Loop")

@@ -5,25 +5,26 @@ branches; the rest is lowered to views and steps. Networks repeat their layers, 
 lowered only if no equal call has met inputs of the same layout before.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import numpy as np
 
 from calrt_async.compiler.draft import Call
-from calrt_async.compiler.failures import Blame, raise_for
+from calrt_async.compiler.failures import Blame
 from calrt_async.compiler.inference import infer, work_out
 from calrt_async.compiler.internal_ops import Attention, Fused, KernelOnly
 from calrt_async.compiler.stages import Segment
+from calrt_async.compiler.walk import Walk
 from calrt_async.compiler.weights import Weight
 from calrt_async.core.tensors import Shape
 from calrt_async.errors import InputError, ModelError, UnsupportedError
 from calrt_async.kernels.table import region_address
 from calrt_async.ops.base import Operator
-from calrt_async.ops.checks import single
 from calrt_async.ops.registry import is_built_in
 from calrt_async.planning.builder import FIRST_SLOT, Builder, slot_and_offset
 from calrt_async.planning.linker import Fragment, Linker
@@ -39,29 +40,13 @@ class Layouts(dict[Hashable, View]):
     """Gives equal layouts one object, so that they compare by identity."""
 
     def of(self, x: View) -> View:
-        if x.value is None:
-            key: Hashable = (x.dtype, x.shape, x.strides)
-        else:
-            key = (x.dtype, x.shape, x.value.tobytes())
+        key = (x.dtype, x.shape, x.strides if x.value is None else x.value.tobytes())
         if key not in self:
-            self[key] = View(x.dtype, x.shape, x.value, () if x.value is not None else x.strides)
+            self[key] = View(x.dtype, x.shape, x.value, x.strides if x.value is None else ())
         return self[key]
 
     def dense(self, dtype: np.dtype, shape: Shape, value: np.ndarray | None) -> View:
         return self.of(View(dtype, shape, value, dense_strides(shape, dtype.itemsize)))
-
-
-class _Prepared(NamedTuple):
-    """A call, with what the walk needs of it. The walk's cost is paid for each new input shape."""
-
-    call: Call
-    kind: int
-    """The same for calls that surely behave alike."""
-    needed: bool
-    fetch: Callable[[dict[str, Any]], tuple[Any, ...]]
-    """Picks the call's inputs out of a table by name."""
-    branches: "list[tuple[list[_Prepared], list[str]]]"
-    """An If's calls and outputs, for false and for true."""
 
 
 class Planner:
@@ -69,100 +54,83 @@ class Planner:
 
     def __init__(self, segment: Segment, constants: Mapping[str, Weight]) -> None:
         self.segment, self.shared = segment, Layouts()
-        self.layouts: dict[str, Any] = {"": None}
-        self.addresses = {"": 0}
+        self.layouts: dict[str, View | None] = {"": None}
+        self.addresses: dict[str, int] = {}
         for name in {name for call in segment.calls for name in call.reads} & constants.keys():
             x = constants[name]
             value = x.value if x.size <= _IMMEDIATE_SIZE or name in segment.needed else None
             self.layouts[name] = self.shared.dense(x.dtype, x.shape, value)
             self.addresses[name] = 0 if x.offset is None else region_address(WEIGHTS) + x.offset
-        self._calls = self._prepare(segment.calls, {})
+        self.prepared: dict[Call, tuple[int, Callable[..., Any]]] = {}
+        """A number that is equal for calls that surely behave alike, and a picker of the inputs."""
+        self._prepare(segment.calls, {})
 
-    def _prepare(self, calls: Sequence[Call], kinds: dict[Hashable, int]) -> list[_Prepared]:
-        prepared = []
+    def _prepare(self, calls: Sequence[Call], kinds: dict[Hashable, int]) -> None:
         for call in calls:
+            for body in call.bodies.values():
+                self._prepare(body.calls, kinds)
             needed = not self.segment.needed.isdisjoint(call.outputs)
-            bodies = [call.bodies[key] for key in ("else_branch", "then_branch") if call.bodies]
-            branches = [(self._prepare(body.calls, kinds), body.outputs) for body in bodies]
-            key = None if bodies else (_fingerprint(call.op), needed, len(call.inputs))
-            # Two absent inputs more, as `itemgetter` gives a tuple only for several.
-            fetch = itemgetter(*call.inputs, "", "")
-            prepared.append(
-                _Prepared(call, kinds.setdefault(key, len(kinds)), needed, fetch, branches)
-            )
-        return prepared
+            key = None if call.bodies else (_fingerprint(call.op), needed)
+            self.prepared[call] = kinds.setdefault(key, len(kinds)), _picker(*call.inputs)
 
     def plan(
         self, inputs: Sequence[np.ndarray], blame: Blame, checkpoint: Callable[[], None]
     ) -> Plan:
         """Only the values of the inputs that the segment is keyed by are read."""
-        walk = _Walk(self, blame, checkpoint)
+        walk = _PlanWalk(self, blame, checkpoint)
         for index, (name, x) in enumerate(zip(self.segment.inputs, inputs, strict=True)):
             if x.dtype.hasobject:
                 raise InputError(f"{name!r} holds strings or objects, where numbers were expected")
             value = np.array(x) if index in self.segment.keyed else None
-            walk.layouts[name] = walk.shared.dense(x.dtype, x.shape, value)
+            walk.known[name] = walk.shared.dense(x.dtype, x.shape, value)
             walk.addresses[name] = region_address(FIRST_INPUT + index)
         with np.errstate(all="ignore"):
-            walk.run(self._calls)
+            walk.run(self.segment.calls)
         return walk.finish(self.segment)
 
 
-class _Walk:
+class _PlanWalk(Walk):
+    """Knows each value's layout, and its address, which is 0 if it is known only by value."""
+
     def __init__(self, planner: Planner, blame: Blame, checkpoint: Callable[[], None]) -> None:
-        self.shared = Layouts(planner.shared)
-        self.layouts, self.addresses = dict(planner.layouts), dict(planner.addresses)
+        super().__init__(dict(planner.layouts), blame)
+        self.shared, self.addresses = Layouts(planner.shared), defaultdict(int, planner.addresses)
+        self.tables.append(self.addresses)
+        self._planner, self._checkpoint = planner, checkpoint
         self._linker = Linker(len(planner.segment.inputs), len(planner.segment.outputs))
         self._fragments: dict[Hashable, Fragment] = {}
-        self._blame, self._checkpoint = blame, checkpoint
 
-    def run(self, calls: Sequence[_Prepared]) -> None:
-        layouts, addresses, fragments = self.layouts, self.addresses, self._fragments
-        for call, kind, needed, fetch, branches in calls:
-            given = fetch(layouts)
-            try:
-                if branches:
-                    self._take(call, *branches[bool(single(given[0].value, "the condition"))])
-                    continue
-                fragment = fragments.get((kind, given))
-                if fragment is None:
-                    self._checkpoint()
-                    lowering = partial(_lower_call, op=call.op, always=needed)
-                    fragment = fragments[kind, given] = self._build(given[:-2], lowering)
-                if len(fragment.outputs) < len(call.outputs) and any(
-                    call.outputs[len(fragment.outputs) :]
-                ):
-                    raise ModelError(f"it gives only {len(fragment.outputs)} outputs")
-            except Exception as error:
-                raise_for(call.node, error, self._blame)
-            slots = fetch(addresses)
+    def visit(self, call: Call) -> Sequence[View]:
+        kind, pick_inputs = self._planner.prepared[call]
+        inputs = pick_inputs(self.known)
+        fragment = self._fragments.get((kind, inputs))
+        if fragment is None:
+            self._checkpoint()
+            needed = not self._planner.segment.needed.isdisjoint(call.outputs)
+            lowering = partial(_lower_call, op=call.op, always=needed)
+            fragment = self._fragments[kind, inputs] = self._build(inputs, lowering)
+        if fragment.places:
+            slots = pick_inputs(self.addresses)
             if fragment.sizes:
-                slots = self._linker.add(fragment, call.node, slots[:-2])
-            for name, (layout, slot, offset) in zip(call.outputs, fragment.outputs):  # noqa: B905
+                slots = self._linker.add(fragment, call.node, slots)
+            for name, (slot, offset) in zip(call.outputs, fragment.places):  # noqa: B905
                 if name:
-                    layouts[name] = layout
-                    addresses[name] = offset if slot < 0 else slots[slot] + offset
-
-    def _take(self, call: Call, branch: Sequence[_Prepared], results: Sequence[str]) -> None:
-        self.run(branch)
-        for name, result in zip(call.outputs, results, strict=False):
-            if name:
-                self.layouts[name], self.addresses[name] = (
-                    self.layouts[result],
-                    self.addresses[result],
-                )
+                    self.addresses[name] = offset if slot < 0 else slots[slot] + offset
+        return fragment.layouts
 
     def _build(self, given: Sequence[View | None], make: Callable[..., Sequence[View]]) -> Fragment:
         builder = Builder(self._linker.literals, len(given))
         results = make(builder, inputs=[x and _in_slot(x, slot) for slot, x in enumerate(given)])
-        outputs = [(self.shared.of(y), *slot_and_offset(y)) for y in results]
+        layouts = [self.shared.of(y) for y in results]
+        is_stored = builder.sizes or any(y.address for y in results)
+        places = [slot_and_offset(y) for y in results] if is_stored else []
         words = np.array(builder.words, np.int64)
-        return Fragment(words, builder.steps, builder.sizes, builder.overwrites, outputs)
+        return Fragment(words, builder.steps, builder.sizes, builder.overwrites, layouts, places)
 
     def finish(self, segment: Segment) -> Plan:
         results: dict[int, View] = {}
         for name in segment.outputs:
-            layout, address = self.layouts[name], self.addresses[name]
+            layout, address = self.known[name], self.addresses[name]
             if address in results or not self._linker.is_whole_buffer(layout, address):
                 fragment = self._build([layout], lambda b, inputs: [copied(b, b.placed(inputs[0]))])
                 address = self._linker.add(fragment, segment.calls[-1].node, (address,))[-1]
@@ -170,7 +138,14 @@ class _Walk:
         try:
             return self._linker.finish(results)
         except ModelError as error:
-            raise self._blame(str(error)) from error
+            raise self.blame(str(error)) from error
+
+
+def _picker(*names: str) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+    """Picks a tuple out of a table. `itemgetter` is quickest, but makes one only of several."""
+    if len(names) > 1:
+        return itemgetter(*names)
+    return lambda table: (table[names[0]],) if names else ()
 
 
 def _in_slot(layout: View, slot: int) -> View:
@@ -190,9 +165,9 @@ def _lower_call(builder: Builder, op: Operator, inputs: list[Any], always: bool)
     results = infer(op, inputs)
     if any(y.dtype.hasobject for y in results):
         raise UnsupportedError("it gives strings, but the model does not declare that")
-    known = work_out(op, inputs, results, always)
-    if known is not None:
-        return [View(y.dtype, y.shape, y) for y in known]
+    results = work_out(op, inputs, results, always)
+    if results and results[0].value is not None:
+        return [View(y.dtype, y.shape, y.value) for y in results]
     return pointwise.lower(builder, op, inputs, results)
 
 

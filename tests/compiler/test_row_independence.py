@@ -120,9 +120,9 @@ def test_each_row_shape_is_proved_for_itself():
     body = INDEPENDENT["each row looks itself up in a flat tensor"].replace(
         "first, s1", "first, s2"
     )
-    rows = analyse(model_of(body))
-    assert rows.holds_for([X])
-    assert not rows.holds_for([X[:, :2]])
+    independence = analyse(model_of(body))
+    assert independence.holds_for([X])
+    assert not independence.holds_for([X[:, :2]])
 
 
 def test_every_random_graph_that_is_accepted_has_independent_rows():

@@ -7,13 +7,14 @@ import numpy as np
 
 from calrt_async.compiler.draft import Call, Editor
 from calrt_async.compiler.failures import raise_for
+from calrt_async.compiler.inference import infer
 from calrt_async.core import limits
 from calrt_async.core.dtypes import ONNX_DTYPES, ONNX_NUMBERS
 from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, evaluate
 from calrt_async.ops.cast import Cast, CastLike
-from calrt_async.ops.control import If
+from calrt_async.ops.control import If, branch_for
 from calrt_async.ops.quantization import DequantizeLinear
 from calrt_async.ops.registry import is_built_in
 from calrt_async.ops.views import Dropout, Identity
@@ -51,8 +52,8 @@ def fold_portably(edit: Editor, call: Call) -> Sequence[str] | None:
 
 def fold(edit: Editor, call: Call) -> Sequence[str] | None:
     op, scope = call.op, edit.scope
-    if type(op) is If and (condition := scope.scalar(call.inputs[0])) is not None:
-        branch = call.bodies["then_branch" if condition else "else_branch"]
+    if type(op) is If and scope.scalar(call.inputs[0]) is not None:
+        branch = call.bodies[branch_for(scope.constants[call.inputs[0]])]
         for inner in branch.calls:
             edit.keep(inner)
         return branch.outputs
@@ -75,10 +76,7 @@ def fold(edit: Editor, call: Call) -> Sequence[str] | None:
 
 
 def _evaluate(edit: Editor, op: Operator, inputs: list[np.ndarray | None]) -> tuple[Any, ...]:
-    types = [None if x is None else TensorType.of(x) for x in inputs]
-    op.check(*types)
-    for result in op.infer_types(*types):
-        limits.check_size(result.shape, result.dtype.itemsize)
+    for result in infer(op, [None if x is None else TensorType.of(x) for x in inputs]):
         growth = result.nbytes - sum(x.nbytes for x in inputs if x is not None)
         edit.scope.folded_bytes += max(growth, 0)
     if edit.scope.folded_bytes > limits.MAX_BYTES:

@@ -7,16 +7,20 @@ then holds for every batch size. Whatever no rule covers is refused.
 import logging
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NoReturn
 
 import numpy as np
 
+from calrt_async.compiler.draft import Call, Draft, Scope
+from calrt_async.compiler.inference import infer, static_among, work_out
 from calrt_async.compiler.row_independence import slopes
 from calrt_async.compiler.row_independence.facts import BatchAxis, Entangled, Fact, NodeFacts
 from calrt_async.compiler.row_independence.rules import RULES
+from calrt_async.compiler.walk import Walk
 from calrt_async.core.graph import Graph, Node
 from calrt_async.core.tensors import Shape, TensorInfo, TensorType
 from calrt_async.errors import CalrtError, InputError, ModelError, UnsupportedError
-from calrt_async.ops.base import Operator, evaluate
+from calrt_async.ops.base import Operator
 from calrt_async.ops.registry import OperatorRegistry
 from calrt_async.ops.shapes import ShapeReader
 
@@ -37,7 +41,7 @@ class RowIndependence:
         for info in graph.inputs:
             _require_batch_axis(info)
         self._graph = graph
-        self._ops = {node: _create(node, operators) for node in graph.walk()}
+        self._draft = Draft.of(graph, lambda node: _create(node, operators), Scope())
         self._holds = lru_cache(_CACHED_SHAPES)(self._try)
         # The reasons to refuse hardly depend on the other axes, so any shape that runs shows them.
         # If none of these does, `holds_for` alone decides.
@@ -66,33 +70,67 @@ class RowIndependence:
             info.name: Fact(TensorType(dtype, (1, *shape)), BatchAxis(0))
             for info, (dtype, shape) in zip(self._graph.inputs, row_types, strict=True)
         }
+        facts |= {name: Fact(TensorType.of(x)) for name, x in self._draft.scope.constants.items()}
         with np.errstate(all="ignore"):
-            outputs = self._follow(self._graph, facts)
-        for info, fact in zip(self._graph.outputs, outputs, strict=True):
+            _FactWalk(facts).enter(self._draft)
+        for info in self._graph.outputs:
+            fact = facts[info.name]
             _require_unspoiled(fact)
-            if fact.rows != BatchAxis(0) or fact.type.shape[0] != 1 or fact.slope is not None:
+            if fact.batch != BatchAxis(0) or fact.type.shape[0] != 1 or fact.slope is not None:
                 makers = [node.label for node in self._graph.nodes if info.name in node.outputs]
                 subject = " of ".join([f"output {info.name!r}", *makers])
                 raise _refusal(subject, "its axis 0 does not hold one independent result a row")
 
-    def _follow(self, graph: Graph, facts: dict[str, Fact]) -> list[Fact]:
-        facts.update((name, Fact(TensorType.of(x))) for name, x in graph.constants.items())
-        for node in graph.nodes:
-            inputs = [facts[name] if name else None for name in node.inputs]
-            try:
-                if node.op_type == "If":
-                    results = self._follow(node.subgraphs[_branch(inputs[0])], facts)
-                else:
-                    results = _step(node, self._ops[node], inputs)
-            except Entangled as reason:
-                raise _refusal(node.label, str(reason)) from None
-            except (ArithmeticError, LookupError, ValueError) as error:
-                # Some operators leave it to numpy to find shapes that do not fit.
-                raise ModelError(f"{node.label}: {error}") from error
-            if len(results) < len(node.outputs):
-                raise ModelError(f"{node.label} lists more outputs than it has")
-            facts.update(zip(node.outputs, results, strict=False))
-        return [facts[info.name] for info in graph.outputs]
+
+class _FactWalk(Walk):
+    def condition(self, known: Fact) -> np.ndarray:
+        if not known.is_fixed or known.type.value is None:
+            raise Entangled("its condition depends on the batch")
+        return known.type.value
+
+    def fail(self, node: Node, error: Exception) -> NoReturn:
+        if isinstance(error, Entangled):
+            raise _refusal(node.label, str(error)) from None
+        # Some operators leave it to numpy to find shapes that do not fit.
+        if isinstance(error, ModelError | ArithmeticError | LookupError | ValueError):
+            super().fail(node, error)
+        raise error
+
+    def visit(self, call: Call) -> list[Fact]:
+        op, inputs = call.op, [self.known[name] if name else None for name in call.inputs]
+        if op.op_type == "CastLike" and inputs[1]:
+            inputs = [inputs[0], Fact(TensorType.of(np.empty(0, inputs[1].type.dtype)))]
+        given = [fact for fact in inputs if fact]
+        if isinstance(op, ShapeReader):
+            return [_read_shape(op, given[0])]
+        for fact in given:
+            _require_unspoiled(fact)
+        is_batched = any(fact.batch for fact in given)
+        if op.dynamic or (is_batched and (op.domain or op.op_type not in RULES)):
+            raise Entangled("it is not known to keep rows apart")
+        settings = static_among(op, inputs)
+        if any(fact.batch or fact.type.value is None for fact in settings):
+            raise Entangled("the shape of its output depends on data")
+        input_types = [fact.type if fact else None for fact in inputs]
+        types = infer(op, input_types)
+        if sum(y.size for y in types) <= _LARGEST_FOLLOWED:
+            types = work_out(op, input_types, types, always=True)
+        if all(fact.is_fixed for fact in given):
+            return [Fact(y) for y in types]
+
+        node = NodeFacts(op, inputs, types[0].shape)
+        batch_axes: Sequence[BatchAxis | None] = [None] * len(types)
+        if is_batched or not all(fact.is_fixed for fact in settings):
+            if op.op_type not in RULES:
+                raise Entangled("the shape of its output depends on the batch size")
+            found = RULES[op.op_type](node)
+            batch_axes = found if isinstance(found, list) else [found] * len(types)
+        gradients = _output_slopes(node, types, is_batched=batch_axes[0] is not None)
+        if gradients is None:
+            # Exporters compute such values just for their shape, so only a further use is refused.
+            pairs = zip(types, batch_axes, strict=False)
+            return [Fact(y, batch, spoiled_by=call.node.label) for y, batch in pairs]
+        return [Fact(*parts) for parts in zip(types, batch_axes, gradients, strict=False)]
 
 
 def _refusal(subject: str, reason: str) -> UnsupportedError:
@@ -134,78 +172,30 @@ def _trial_types(graph: Graph, extent: int) -> _RowTypes | None:
     return tuple(types)
 
 
-def _branch(condition: Fact | None) -> str:
-    if condition is None or not condition.is_fixed or condition.type.value is None:
-        raise Entangled("its condition depends on the batch")
-    return "then_branch" if condition.type.value else "else_branch"
-
-
-def _step(node: Node, op: Operator, inputs: list[Fact | None]) -> list[Fact]:
-    """The facts about one node's outputs."""
-    if op.op_type == "CastLike" and inputs[1]:
-        inputs = [inputs[0], Fact(TensorType.of(np.empty(0, inputs[1].type.dtype)))]
-    given = {index: fact for index, fact in enumerate(inputs) if fact}
-    if isinstance(op, ShapeReader):
-        return [_read_shape(op, given[0])]
-    for fact in given.values():
-        _require_unspoiled(fact)
-    has_rows = any(fact.rows for fact in given.values())
-    if op.dynamic or (has_rows and (op.domain or op.op_type not in RULES)):
-        raise Entangled("it is not known to keep rows apart")
-    settings = [given[index] for index in op.static_inputs if index in given]
-    if any(fact.rows or fact.type.value is None for fact in settings):
-        raise Entangled("the shape of its output depends on data")
-    types = _output_types(op, [fact.type if fact else None for fact in inputs])
-    if all(fact.is_fixed for fact in given.values()):
-        return [Fact(y) for y in types]
-
-    call = NodeFacts(op, inputs, types[0].shape)
-    layouts: Sequence[BatchAxis | None] = [None] * len(types)
-    if has_rows or not all(fact.is_fixed for fact in settings):
-        if op.op_type not in RULES:
-            raise Entangled("the shape of its output depends on the batch size")
-        found = RULES[op.op_type](call)
-        layouts = found if isinstance(found, list) else [found] * len(types)
-    gradients = _output_slopes(call, types, has_rows=layouts[0] is not None)
-    if gradients is None:
-        # Exporters compute such values just to take their shape, so only a further use is refused.
-        return [Fact(y, rows, None, node.label) for y, rows in zip(types, layouts, strict=False)]
-    return [Fact(*parts) for parts in zip(types, layouts, gradients, strict=False)]
-
-
-def _output_types(op: Operator, inputs: list[TensorType | None]) -> Sequence[TensorType]:
-    op.check(*inputs)
-    types = op.infer_types(*inputs)
-    is_known = all(x is None or x.value is not None for x in inputs)
-    if is_known and sum(y.size for y in types) <= _LARGEST_FOLLOWED:
-        return [TensorType.of(y) for y in evaluate(op, [x and x.value for x in inputs])]
-    return [TensorType(y.dtype, y.shape) for y in types]
-
-
 def _output_slopes(
-    call: NodeFacts, types: Sequence[TensorType], has_rows: bool
+    node: NodeFacts, types: Sequence[TensorType], is_batched: bool
 ) -> Sequence[np.ndarray | None] | None:
-    op = call.op
+    op = node.op
     if op.op_type == "Range":
         return [np.ones_like(types[0].value)]
-    accounted = (1,) if has_rows and op.op_type in _LOOK_UPS else op.static_inputs
+    accounted = (1,) if is_batched and op.op_type in _LOOK_UPS else op.static_inputs
     sloped = [
         index
-        for index, fact in enumerate(call.inputs)
+        for index, fact in enumerate(node.inputs)
         if fact and fact.slope is not None and index not in accounted
     ]
     if not sloped:
         return [None] * len(types)
-    if has_rows and not all(call[index].rows for index in sloped):
+    if is_batched and not all(node[index].batch for index in sloped):
         return None
-    return slopes.follow(call, sloped, types)
+    return slopes.follow(node, sloped, types)
 
 
 def _read_shape(op: ShapeReader, x: Fact) -> Fact:
     value = op.of_shape(x.type.shape)
-    if x.rows is None:
+    if x.batch is None:
         return Fact(TensorType.of(value))
     doubled = list(x.type.shape)
-    doubled[x.rows.axis] *= 2
+    doubled[x.batch.axis] *= 2
     slope = np.asarray(op.of_shape(tuple(doubled)) - value)
     return Fact(TensorType.of(value), None, slope if slope.any() else None)

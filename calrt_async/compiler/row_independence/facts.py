@@ -1,12 +1,11 @@
 """What is known about a value for a batch of any size, stated by its form for a single row."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
 from calrt_async.core.tensors import Shape, TensorType
-from calrt_async.ops.base import Operator
 
 
 class Entangled(Exception):
@@ -25,30 +24,31 @@ class BatchAxis(NamedTuple):
 
 @attrs.frozen(eq=False)
 class Fact:
-    """With `rows`, each row's part is what it would be alone. Without, all rows share the value.
+    """With a `batch` axis, each row's part is what it would be alone. Without, all rows share it.
 
-    `slope` marks the exceptions, which may only ever serve as sizes and indices. Without `rows`
-    the value grows by it with each row in the batch, like the output of Shape. With `rows` it grows
-    from each row's part to the next, like the output of Range over the batch.
+    `slope` marks the exceptions, which may only ever serve as sizes and indices. Without `batch`
+    the value grows by it with each row in the batch, like the output of Shape. With `batch` it
+    grows from each row's part to the next, like the output of Range over the batch.
     """
 
     type: TensorType
     """In a batch of one row."""
-    rows: BatchAxis | None = None
+    batch: BatchAxis | None = None
     slope: np.ndarray | None = None
     spoiled_by: str | None = None
     """The node that made the elements depend on the batch in some other way. The shape is sound."""
 
     @property
     def is_fixed(self) -> bool:
-        return self.rows is None and self.slope is None and self.spoiled_by is None
+        return self.batch is None and self.slope is None and self.spoiled_by is None
 
 
 @attrs.frozen
 class NodeFacts:
     """One node: the facts about its inputs, and the shape of its first output for a single row."""
 
-    op: Operator
+    op: Any
+    """Each rule knows the class, and so the attributes, of the operators that it serves."""
     inputs: list[Fact | None]
     shape: Shape
 
@@ -70,8 +70,8 @@ class NodeFacts:
             if fact and index not in but and not fact.is_fixed:
                 raise Entangled(f"its input {index} depends on the batch")
 
-    def rows(self, index: int = 0) -> BatchAxis:
-        rows = self[index].rows
-        if rows is None:
+    def batch(self, index: int = 0) -> BatchAxis:
+        batch = self[index].batch
+        if batch is None:
             raise Entangled(f"its input {index} is shared by all rows, but others are not")
-        return rows
+        return batch

@@ -20,25 +20,25 @@ def _line(fact: Fact) -> tuple[np.ndarray, np.ndarray]:
     return value, np.zeros_like(value) if fact.slope is None else fact.slope
 
 
-def _one_factor_varies(call: NodeFacts) -> bool:
-    return not np.any(_line(call[0])[1] * _line(call[1])[1])
+def _one_factor_varies(node: NodeFacts) -> bool:
+    return not np.any(_line(node[0])[1] * _line(node[1])[1])
 
 
-def _divides_exactly(call: NodeFacts) -> bool:
-    (value, slope), (divisor, varies) = _line(call[0]), _line(call[1])
+def _divides_exactly(node: NodeFacts) -> bool:
+    (value, slope), (divisor, varies) = _line(node[0]), _line(node[1])
     cancels = (value == slope) & (divisor == varies)
     is_exact = (slope == 0) | ((slope % divisor == 0) & (value % divisor == 0))
     return bool(np.all(np.where(varies != 0, cancels, is_exact)))
 
 
-def _never_cross(call: NodeFacts) -> bool:
+def _never_cross(node: NodeFacts) -> bool:
     """The two operands keep their order, however large the batch."""
-    if len(call.inputs) != 2:
+    if len(node.inputs) != 2:
         return False
-    (a, a_slope), (b, b_slope) = _line(call[0]), _line(call[1])
+    (a, a_slope), (b, b_slope) = _line(node[0]), _line(node[1])
     gap, trend = np.sign(a - b), np.sign(a_slope - b_slope)
     # Operands that start out equal have the same maximum either way, but do not compare the same.
-    may_touch = call.op.op_type in ("Max", "Min")
+    may_touch = node.op.op_type in ("Max", "Min")
     return bool(np.all((trend == 0) | (gap == trend) | (may_touch & (gap == 0))))
 
 
@@ -47,31 +47,31 @@ _ALWAYS_AFFINE = """
     Transpose Unsqueeze
 """
 _IS_AFFINE: dict[str, Callable[[NodeFacts], bool]] = {
-    **dict.fromkeys(_ALWAYS_AFFINE.split(), lambda call: True),
+    **dict.fromkeys(_ALWAYS_AFFINE.split(), lambda node: True),
     **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"), _never_cross),
     "Max": _never_cross,
     "Min": _never_cross,
-    "Gather": lambda call: call[1].slope is None,
+    "Gather": lambda node: node[1].slope is None,
     "Mul": _one_factor_varies,
     "Div": _divides_exactly,
-    "ReduceProd": lambda call: np.count_nonzero(_line(call[0])[1]) == 1,
+    "ReduceProd": lambda node: np.count_nonzero(_line(node[0])[1]) == 1,
 }
 
 
 def follow(
-    call: NodeFacts, sloped: list[int], outputs: Sequence[TensorType]
+    node: NodeFacts, sloped: list[int], outputs: Sequence[TensorType]
 ) -> list[np.ndarray | None] | None:
     """The outputs' slopes, given which inputs have one; or None if they are no longer affine."""
-    is_affine = _IS_AFFINE.get(call.op.op_type)
-    if is_affine is None or outputs[0].value is None or not is_affine(call):
+    is_affine = _IS_AFFINE.get(node.op.op_type)
+    if is_affine is None or outputs[0].value is None or not is_affine(node):
         return None
-    if call.op.op_type == "Cast" and outputs[0].dtype not in _EXACT_DTYPES:
+    if node.op.op_type == "Cast" and outputs[0].dtype not in _EXACT_DTYPES:
         return None
-    inputs = [x and x.value for x in call.types]
+    inputs = [x and x.value for x in node.types]
     for index in sloped:
-        inputs[index] = np.asarray(np.add(*_line(call[index])))
+        inputs[index] = np.asarray(np.add(*_line(node[index])))
     slopes: list[np.ndarray | None] = []
-    for output, further in zip(outputs, evaluate(call.op, inputs), strict=False):
+    for output, further in zip(outputs, evaluate(node.op, inputs), strict=False):
         value = np.asarray(output.value)
         varies = further != value
         # Only whole numbers stay on their line through rounding and casts.
