@@ -12,13 +12,12 @@ from calrt_async.devices.request import snapshot
 from calrt_async.errors import InputError
 from calrt_async.scheduler.future import Future, result_or_cancel
 from calrt_async.scheduler.loops import running_loop
-from calrt_async.scheduler.queues import Job, Tenant
+from calrt_async.scheduler.queues import Job, ModelQueues
 from calrt_async.scheduler.streams import map_in_order
 from calrt_async.scheduler.supervisor import Supervisor, when_dropped
 
 if TYPE_CHECKING:
     from calrt_async.api.model_info import ModelInfo
-    from calrt_async.api.runtime import Runtime
     from calrt_async.core.tensors import TensorInfo
     from calrt_async.devices.buffers.buffer import InputBuffer, OutputBuffer
     from calrt_async.devices.placement import Placement
@@ -40,17 +39,17 @@ class Model:
     nothing refers to it any more.
     """
 
-    def __init__(self, runtime: Runtime, supervisor: Supervisor, tenant: Tenant) -> None:
+    def __init__(self, runtime: object, supervisor: Supervisor, queues: ModelQueues) -> None:
         self._runtime = runtime  # A runtime closes when it is dropped, so its models hold it.
         self._supervisor = supervisor
         self._dispatcher = supervisor.dispatcher
-        self._tenant = tenant
-        self._lane = tenant.lane
-        self._deployments = [target.deployment for target in tenant.targets]
+        self._queues = queues
+        self._queue = queues.main
+        self._deployments = list(queues.main.pool.values())
         self._source = self._deployments[0].source
         self._check = InputChecker(self.inputs).check
         self._last_compute = 0.0
-        when_dropped(self, partial(supervisor.unload, tenant))
+        when_dropped(self, partial(supervisor.unload, queues))
 
     @property
     def name(self) -> str:
@@ -84,17 +83,17 @@ class Model:
 
     @property
     def closed(self) -> bool:
-        return self._tenant.closed is not None
+        return self._queues.closed is not None
 
     @property
     def ready(self) -> bool:
         """Whether it is loaded, and has a device that is not lost."""
-        return not self.closed and not self._lane.all_lost()
+        return not self.closed and not self._queue.all_lost()
 
     @property
     def queue_full(self) -> bool:
         """Whether `submit` would raise `QueueFullError` now."""
-        return self._lane.size >= self._tenant.capacity
+        return self._queue.size >= self._queues.capacity
 
     async def infer(self, inputs: Any, *, priority: float = 0) -> Outputs:
         """Run one request, waiting for room if the queue is full. Higher priorities go first.
@@ -108,9 +107,9 @@ class Model:
         loop = running_loop()
         outputs = None
         if loop.inline_time < _INLINE_TIME_PER_TURN:
-            outputs = self._dispatcher.run_brief(self._lane, values)
+            outputs = self._dispatcher.run_brief(self._queue, values)
         if outputs is None:
-            return await self._dispatcher.submit(Job(self._lane, values, priority), wait=True)
+            return await self._dispatcher.submit(Job(self._queue, values, priority), wait=True)
         # The lesser of the last two times, since one alone may show only that we were preempted.
         before, self._last_compute = self._last_compute, outputs._compute
         if before <= _HANDOVER_TIME:
@@ -131,10 +130,10 @@ class Model:
         values = self._check(inputs)
         if type(priority) is not int:
             priority = finite_number("priority", priority)
-        outputs = self._dispatcher.run_brief(self._lane, values)
+        outputs = self._dispatcher.run_brief(self._queue, values)
         if outputs is not None:
             return outputs
-        future = self._dispatcher.submit(Job(self._lane, values, priority), wait=True)
+        future = self._dispatcher.submit(Job(self._queue, values, priority), wait=True)
         return result_or_cancel(future, timeout)
 
     def submit(self, inputs: Any, *, priority: float = 0) -> Future[Outputs]:
@@ -142,7 +141,7 @@ class Model:
 
         The inputs are checked and copied before this returns.
         """
-        job = Job(self._lane, self._check(inputs), finite_number("priority", priority))
+        job = Job(self._queue, self._check(inputs), finite_number("priority", priority))
         return self._dispatcher.submit(job, wait=False)
 
     def map(
@@ -157,12 +156,12 @@ class Model:
         At most `concurrency` items are taken ahead; by default, enough to keep the devices busy.
         An error comes out in its item's turn. That, or leaving early, cancels the rest.
         """
-        self._dispatcher.check_open(self._lane)
+        self._dispatcher.check_open(self._queue)
         if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable | AsyncIterable):
             raise InputError(f"map takes an iterable of requests, not {type(inputs).__name__}")
         if concurrency is None:
-            slots = sum(target.station.slots for target in self._lane.targets)
-            concurrency = 2 * slots * (self._lane.batching.max_rows if self._lane.batching else 1)
+            slots = sum(slots.count for slots in self._queue.pool)
+            concurrency = 2 * slots * (self._queue.batching.max_rows if self._queue.batching else 1)
         start = partial(self._submit_item, finite_number("priority", priority))
         return map_in_order(start, inputs, whole_number("concurrency", concurrency))
 
@@ -175,7 +174,7 @@ class Model:
         """
         from calrt_async.devices.buffers.buffer import InputBuffer
 
-        self._dispatcher.check_open(self._lane)
+        self._dispatcher.check_open(self._queue)
         for deployment in self._deployments:
             if device is None or deployment.device.name.lower() == str(device).strip().lower():
                 return InputBuffer(deployment, shapes)
@@ -187,7 +186,7 @@ class Model:
         """Reserve memory for the outputs that `inputs` lead to, on the same device."""
         from calrt_async.devices.buffers.buffer import OutputBuffer
 
-        self._dispatcher.check_open(self._lane)
+        self._dispatcher.check_open(self._queue)
         return OutputBuffer(inputs, shapes)
 
     def submit_buffers(
@@ -214,21 +213,21 @@ class Model:
         return result_or_cancel(self._submit_buffers(inputs, outputs, priority, wait=True), timeout)
 
     def stats(self) -> Stats:
-        return self._supervisor.stats(self._tenant)
+        return self._supervisor.stats(self._queues)
 
     def unload(self, *, cancel: bool = False) -> Future[None]:
         """Refuse new requests now, finish or `cancel` the accepted ones, and free the memory.
 
         Await the future, or call its `result`, to wait until the memory is free.
         """
-        return self._supervisor.unload(self._tenant, cancel=cancel)
+        return self._supervisor.unload(self._queues, cancel=cancel)
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r} on {', '.join(self.devices)}{' (closed)' * self.closed}>"
 
     def _submit_item(self, priority: float, inputs: Any) -> Future[Outputs]:
         # Copied even if the queue is full: a source may well fill the same array again.
-        job = Job(self._lane, snapshot(self._check(inputs)), priority)
+        job = Job(self._queue, snapshot(self._check(inputs)), priority)
         job.copied = True
         return self._dispatcher.submit(job, wait=True)
 
@@ -237,15 +236,15 @@ class Model:
     ) -> Future[Outputs]:
         from calrt_async.devices.buffers.buffer import BufferJob
 
-        self._dispatcher.check_open(self._lane)
+        self._dispatcher.check_open(self._queue)
         buffers = BufferJob(inputs, outputs)
         try:
-            lane = self._tenant.pinned.get(buffers.binding)
-            if lane is None:
+            queue = self._queues.pinned.get(buffers.deployment)
+            if queue is None:
                 raise InputError(f"the buffers belong to another model than {self.name!r}")
-            job = Job(lane, buffers.inputs, finite_number("priority", priority))
+            job = Job(queue, buffers.inputs, finite_number("priority", priority))
             job.buffers, job.copied = buffers, True
-            job.generation = buffers.binding.device.generation
+            job.generation = buffers.deployment.device.generation
             return self._dispatcher.submit(job, wait=wait)
         except BaseException:
             buffers.finish()

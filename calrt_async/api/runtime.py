@@ -248,7 +248,7 @@ class Runtime:
             independence = RowIndependence(model.graph, self._manager.operators())
             batching = Batching(max_batch, max_wait, independence)
         deployments = self._manager.deploy(model, devices, disable=disable, strict=strict)
-        tenant = self._supervisor.add_model(model.name, deployments, queue_size, batching)
-        loaded = Model(self, self._supervisor, tenant)
+        queues = self._supervisor.add_model(model.name, deployments, queue_size, batching)
+        loaded = Model(self, self._supervisor, queues)
         log.info("loaded %r in %.2f s", loaded, time.perf_counter() - start)
         return loaded

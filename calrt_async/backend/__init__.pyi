@@ -32,6 +32,7 @@ from calrt_async.core.tensors import aligned_bytes as aligned_bytes
 from calrt_async.engine.brief import BriefExecutor as BriefExecutor
 from calrt_async.engine.executor import Executor as Executor
 from calrt_async.engine.executor import Memory as Memory
+from calrt_async.engine.pool import ExecutorPool as ExecutorPool
 from calrt_async.engine.program import Program as Program
 from calrt_async.engine.program import compile_graph as compile_graph
 from calrt_async.formats.files import atomic_writer as atomic_writer

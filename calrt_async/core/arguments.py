@@ -1,4 +1,4 @@
-"""Checks of the numbers that the public API takes."""
+"""Checks of the numbers that users give, as arguments or as a backend's settings."""
 
 import math
 import numbers
@@ -7,20 +7,26 @@ from typing import Any
 from calrt_async.errors import InputError
 
 
-def whole_number(name: str, value: Any, *, most: float = math.inf) -> int:
-    """A count from one up."""
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Integral)
-        or not 0 < int(value) <= most
-    ):
-        bounds = "of at least 1" if most == math.inf else f"from 1 to {most}"
-        raise InputError(f"{name} must be a whole number {bounds}, not {value!r}")
-    return int(value)
+def whole_number(name: str, value: Any, *, least: float = 1, most: float = math.inf) -> int:
+    """By default, a count from one up."""
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return int(_within(name, value, "a whole number", is_whole, least, most))
+
+
+def real_number(name: str, value: Any, *, least: float = 0, most: float = math.inf) -> float:
+    """By default, an amount from zero up, which may be infinite."""
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return float(_within(name, value, "a number", is_real, least, most))
 
 
 def finite_number(name: str, value: Any, *, least: float = -math.inf) -> float:
-    if not isinstance(value, numbers.Real) or not math.isfinite(value) or value < least:
-        bounds = "" if least == -math.inf else f" of at least {least}"
-        raise InputError(f"{name} must be a finite number{bounds}, not {value!r}")
-    return float(value)
+    is_finite = isinstance(value, numbers.Real) and math.isfinite(value)
+    return float(_within(name, value, "a finite number", is_finite, least, math.inf))
+
+
+def _within(name: str, value: Any, kind: str, is_kind: bool, least: float, most: float) -> Any:
+    if is_kind and least <= value <= most:
+        return value
+    bounds = {"least": least, "most": most}
+    words = [f"at {side} {bound}" for side, bound in bounds.items() if math.isfinite(bound)]
+    raise InputError(f"{name} must be {', '.join([kind, *words])}, not {value!r}")

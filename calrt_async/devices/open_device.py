@@ -1,12 +1,10 @@
 """An open device, and the rules for who may use it when."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, Protocol, get_args
 
 from calrt_async.backend.types import DeviceInfo, MemoryUsage, PowerMode
 from calrt_async.devices.hooks import Hook, Hooks
@@ -18,10 +16,14 @@ from calrt_async.errors import (
     UnsupportedError,
 )
 
-if TYPE_CHECKING:
-    from calrt_async.devices.deployment import Deployment
-
 log = logging.getLogger(__name__)
+
+
+class Occupant(Protocol):
+    """A `Deployment`, as its device sees it."""
+
+    def release(self) -> None: ...
+    def close(self) -> None: ...
 
 
 class OpenDevice:
@@ -44,7 +46,7 @@ class OpenDevice:
         self.suspensions = 0
         self.generation = 0
         """Changes whenever the contents of device memory are lost."""
-        self.deployments: set[Deployment] = set()
+        self.deployments: set[Occupant] = set()
         self.on_loss: Callable[[], None] = self.clear
         """Called once the device has been suspended by a loss. It must lead to a `clear`."""
         self.on_return: Callable[[], None] = lambda: None

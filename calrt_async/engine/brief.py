@@ -1,16 +1,15 @@
 """Runs plans so short that the Python around them would be most of their cost."""
 
-import ctypes
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from calrt_async.core.tensors import address_of, aligned_bytes
+from calrt_async.core.tensors import aligned_bytes
+from calrt_async.engine.binding import Binding
 from calrt_async.engine.program import Program, plan_key
 from calrt_async.kernels.table import FINISHED
 from calrt_async.kernels.team import Seat
-from calrt_async.planning.plan import FIRST_INPUT, Plan
 
 _BRIEF_NS = 200_000
 
@@ -24,10 +23,7 @@ class BriefExecutor:
     def __init__(self, program: Program) -> None:
         self._program, self._segment = program, program.direct_segment
         self._key: Hashable = None
-        self._plan: Plan
-        self._arena: np.ndarray
-        self._regions: Any
-        self._steps: tuple[int, int, int]
+        self._binding: Binding
 
     def run(self, inputs: Sequence[Any]) -> list[np.ndarray] | None:
         """Give fresh outputs, or None if the request is one for an `Executor`.
@@ -41,22 +37,17 @@ class BriefExecutor:
         key = plan_key(self._segment, inputs)
         if key != self._key and not self._bind(key, len(inputs)):
             return None
-        regions, region, outputs = self._regions, FIRST_INPUT, []
-        for x in inputs:
-            if not x.flags.c_contiguous:
-                return None
-            regions[region] = address_of(x)
-            region += 1
-        for kind in self._plan.outputs:
-            outputs.append(y := np.empty(kind.shape, kind.dtype))
-            regions[region] = address_of(y)
-            region += 1
+        binding, outputs = self._binding, []
+        plan = binding.plan
+        for y in plan.outputs:
+            outputs.append(np.empty(y.shape, y.dtype))
+        if not binding.point_at([*inputs, *outputs]):
+            return None
         try:
             seat = _spare_seats.pop()
         except IndexError:
             seat = Seat()
-        steps, count, addresses = self._steps
-        status = seat.run(steps, count, addresses)
+        status = seat.run(plan.addresses[0], len(plan.costs), binding.regions)
         _spare_seats.append(seat)
         return outputs if status == FINISHED else None
 
@@ -65,9 +56,8 @@ class BriefExecutor:
         if plan is None or plan.nanoseconds >= _BRIEF_NS:  # which rules out numpy steps too
             return False
         self._key = None  # in case Ctrl-C strikes half-way
-        self._plan, self._arena = plan, aligned_bytes(plan.arena_bytes)
-        shared = map(address_of, (self._arena, self._program.weights, plan.literals))
-        self._regions = (ctypes.c_int64 * (FIRST_INPUT + inputs + len(plan.outputs)))(*shared)
-        self._steps = (plan.addresses[0], len(plan.costs), ctypes.addressof(self._regions))
+        self._binding = Binding(
+            plan, aligned_bytes(plan.arena_bytes), self._program.weights, inputs
+        )
         self._key = key
         return True

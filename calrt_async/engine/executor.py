@@ -1,6 +1,5 @@
 """Runs a program: one request at a time, in an arena of its own."""
 
-import ctypes
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -12,13 +11,14 @@ from calrt_async.compiler.failures import raise_for
 from calrt_async.compiler.inference import require_as_inferred
 from calrt_async.compiler.stages import HostCall, Segment, Staged
 from calrt_async.core.tensors import ALIGNMENT, TensorType, address_of, aligned_bytes
+from calrt_async.engine.binding import Binding
 from calrt_async.engine.host import run_on_host
 from calrt_async.engine.program import Footprint, Program
 from calrt_async.errors import DeviceMemoryError, InputError
 from calrt_async.kernels.table import FINISHED
 from calrt_async.kernels.team import Seat
 from calrt_async.ops.base import evaluate
-from calrt_async.planning.plan import FIRST_INPUT, NumpyStep, Place, Plan, StepInfo, Stretch, Work
+from calrt_async.planning.plan import NumpyStep, Place, Plan, StepInfo, Stretch, Work
 
 
 class Memory(Protocol):
@@ -64,11 +64,7 @@ class Executor:
         self._weights = program.weights if weights is None else weights
         self._fixed_arena, self._keeps_outputs = arena, memory is not None
         self._blocks: dict[int | None, np.ndarray] = {}  # by output index; None for the arena
-        self._bound: Plan | None = None
-        self._shared: list[np.ndarray] = []
-        """The arena, weights and literals of the plan that `_regions` was last filled for."""
-        self._regions = (ctypes.c_int64 * 0)()
-        self._regions_address = 0
+        self._binding: Binding | None = None
         self._constants = {n: x.value for n, x in program.constants.items() if x.value is not None}
         self._positions = {name: index for index, name in enumerate(program.staged.outputs)}
 
@@ -101,7 +97,7 @@ class Executor:
                 outputs = []
                 for index, y in enumerate(plan.outputs):
                     outputs.append(self._output(index, y, out))
-                self._run_plan(plan, [*arrays, *outputs])
+                self._run_plan(plan, arrays, outputs)
                 return outputs
             delivered: dict[int, np.ndarray] = {}
             results = self._run_stages(program.staged, {}, inputs, (out, delivered))
@@ -116,7 +112,7 @@ class Executor:
 
     def close(self) -> None:
         """Give all memory back."""
-        self._bound, self._shared = None, []
+        self._binding = None
         while self._blocks:
             self._memory.free(self._blocks.popitem()[1])
 
@@ -179,7 +175,7 @@ class Executor:
                         values[name] = delivery[1][index] = self._output(index, y, delivery[0])
                     else:
                         values[name] = np.empty(y.shape, y.dtype)
-                self._run_plan(plan, arrays + [values[name] for name in stage.outputs])
+                self._run_plan(plan, arrays, [values[name] for name in stage.outputs])
             else:
                 captured = {name: values[name] for name in stage.captures if name in values}
                 results = self._run_host_call(stage, captured, [*map(fetch, stage.call.inputs)])
@@ -211,47 +207,49 @@ class Executor:
     def _run_body(self, body: Staged, captured: dict[str, Any], *inputs: Any) -> list[Any]:
         return self._run_stages(body, captured, inputs)
 
-    def _bind(self, plan: Plan, tensors: int) -> None:
-        self._bound, self._shared = None, []
+    def _bind(self, plan: Plan, inputs: int) -> Binding:
+        self._binding = None  # It holds the arena, which may have to make way for a larger one.
         arena = (
             self._block(None, plan.arena_bytes) if self._fixed_arena is None else self._fixed_arena
         )
         if arena.size < plan.arena_bytes:
             raise InputError(f"the arena has {arena.size} bytes, but {plan.arena_bytes} are needed")
-        self._bound, self._shared = plan, [arena, self._weights, plan.literals]
-        self._regions = (ctypes.c_int64 * (FIRST_INPUT + tensors))(*map(address_of, self._shared))
-        self._regions_address = ctypes.addressof(self._regions)
+        self._binding = Binding(plan, arena, self._weights, inputs)
+        return self._binding
 
-    def _run_plan(self, plan: Plan, tensors: list[np.ndarray]) -> None:
-        """`tensors` are the plan's inputs and then its outputs."""
-        if plan is not self._bound:
-            self._bind(plan, len(tensors))
-        for region, x in enumerate(tensors, FIRST_INPUT):
-            if not x.flags.c_contiguous:
-                raise InputError("an executor's inputs must be C-contiguous")
-            self._regions[region] = address_of(x)
+    def _run_plan(self, plan: Plan, inputs: Sequence[Any], outputs: list[np.ndarray]) -> None:
+        if self._binding is not None and self._binding.plan is plan:
+            binding = self._binding
+        else:
+            binding = self._bind(plan, len(inputs))
+        tensors = [*inputs, *outputs]
+        if not binding.point_at(tensors):
+            raise InputError("an executor's inputs must be C-contiguous")
         if self._on_step is None:
             for part in plan.schedule:
-                self._run_part(plan, part, tensors)
+                self._run_part(binding, part, tensors)
         else:
             for part in _one_by_one(plan):
                 start = time.perf_counter()
-                self._run_part(plan, part, tensors)
+                self._run_part(binding, part, tensors)
                 self._on_step(plan.steps[part.first], start, time.perf_counter())
         if self._on_work is not None:
             self._on_work(plan)
 
-    def _run_part(self, plan: Plan, part: Stretch | NumpyStep, tensors: list[np.ndarray]) -> None:
+    def _run_part(
+        self, binding: Binding, part: Stretch | NumpyStep, tensors: list[np.ndarray]
+    ) -> None:
+        plan = binding.plan
         if isinstance(part, Stretch):
             if plan.shareable:  # for each stretch, as helpers go to sleep during a numpy step
                 self._seat.invite()
-            status = self._seat.run(plan.addresses[part.first], part.length, self._regions_address)
+            status = self._seat.run(plan.addresses[part.first], part.length, binding.regions)
             if status != FINISHED:
                 node = plan.nodes[part.first + status]
                 raise InputError(f"{node.label}: an index is out of range")
             return
         self._seat.raise_if_cancelled()
-        regions = self._shared + tensors
+        regions = binding.shared + tensors
         try:
             inputs = [_array(x, regions) if isinstance(x, Place) else x for x in part.inputs]
             results = evaluate(part.op, inputs)

@@ -14,43 +14,34 @@ if TYPE_CHECKING:
     from calrt_async.devices.buffers.buffer import BufferJob
     from calrt_async.devices.deployment import Deployment
     from calrt_async.devices.open_device import OpenDevice
+    from calrt_async.devices.request import RunningRequest
     from calrt_async.scheduler.batching import Batching
     from calrt_async.scheduler.future import Future
     from calrt_async.scheduler.outputs import Outputs
-    from calrt_async.scheduler.runs import Run
 
 
-class Station:
-    """A device, as the scheduler sees it."""
+class Slots:
+    """A device's slots, and the counts of its requests."""
 
     def __init__(self, device: OpenDevice) -> None:
         self.device = device
-        self.slots = device.info.slots or device.threads
-        self.runs: set[Run] = set()
+        self.count = device.info.slots or device.threads
+        self.taken: set[RunningRequest] = set()
         self.last_started = 0.0
         self.meter = Meter()
 
     @property
     def load(self) -> tuple[int, float]:
-        return len(self.runs), self.last_started
+        return len(self.taken), self.last_started
 
 
-class Target:
-    """A place where a model can run."""
-
-    def __init__(self, deployment: Deployment, station: Station, *meters: Meter) -> None:
-        self.deployment = deployment
-        self.station = station
-        self.meters = (*meters, station.meter)
-
-
-class Tenant:
-    """A loaded model, as the scheduler sees it."""
+class ModelQueues:
+    """A model's queues, and the counts of its requests."""
 
     def __init__(
         self,
         name: str,
-        places: Sequence[tuple[Deployment, Station]],
+        pool: dict[Slots, Deployment],
         overall: Meter,
         capacity: int,
         batching: Batching | None,
@@ -59,12 +50,10 @@ class Tenant:
         self.capacity = capacity
         self.meter = Meter()
         self.meters = (overall, self.meter)
-        self.targets = [Target(*place, *self.meters) for place in places]
-        self.lane = Lane(self, self.targets, batching)
-        self.pinned = {each.deployment: Lane(self, [each], None) for each in self.targets}
+        self.main = Queue(self, pool, batching)
+        self.pinned = {each: Queue(self, {slots: each}, None) for slots, each in pool.items()}
         """Requests on device buffers queue by device, so that none holds up another's."""
-        self.lanes = [self.lane, *self.pinned.values()]
-        self.runs: set[Run] = set()
+        self.queues = [self.main, *self.pinned.values()]
         self.closed: str | None = None
         """Why it takes no more requests."""
         self.uncounted: list[float] = []
@@ -73,7 +62,7 @@ class Tenant:
     def count_brief_requests(self) -> None:
         latencies = self.uncounted[:]
         del self.uncounted[: len(latencies)]
-        for meter in self.targets[0].meters:  # only a model on one device has any
+        for meter in (*self.meters, next(iter(self.main.pool)).meter):  # a pool has none
             meter.completed += len(latencies)
             meter.latencies += latencies
 
@@ -89,18 +78,17 @@ class Job:
         "future",
         "generation",
         "inputs",
-        "lane",
         "priority",
+        "queue",
         "rows",
-        "run",
         "submitted",
     )
     future: Future[Outputs]
     generation: int
     """The device's, when a request on buffers was accepted."""
 
-    def __init__(self, lane: Lane, inputs: Sequence[Any], priority: float) -> None:
-        self.lane = lane
+    def __init__(self, queue: Queue, inputs: Sequence[Any], priority: float) -> None:
+        self.queue = queue
         self.inputs = inputs
         self.priority = priority
         self.submitted = time.perf_counter()
@@ -109,26 +97,26 @@ class Job:
         self.batch_key: Hashable | None = None
         self.rows = 0
         self.failovers = 0
-        self.run: Run | None = None
-        """The run whose outcome will be the job's, if it has left the queue."""
 
 
-class Lane:
-    """A queue: by falling priority, then in order of arrival.
+class Queue:
+    """Waiting jobs: by falling priority, then in order of arrival.
 
     Jobs past the capacity are callers of `infer` that wait for room. They keep their place in
     line, but hold no copy of their inputs.
     """
 
-    def __init__(self, tenant: Tenant, targets: list[Target], batching: Batching | None) -> None:
-        self.tenant = tenant
-        self.targets = targets
+    def __init__(
+        self, model: ModelQueues, pool: dict[Slots, Deployment], batching: Batching | None
+    ) -> None:
+        self.model = model
+        self.pool = pool
         self.batching = batching
-        self.sole_target = targets[0] if len(targets) == 1 and batching is None else None
+        self.sole = next(iter(pool.values())) if len(pool) == 1 and batching is None else None
         """Where a request surely runs, and by itself."""
         self.size = 0
         self.time_used = 0.0
-        """On the dispatcher's fairness clock. The lane that has used least goes next."""
+        """On the dispatcher's fairness clock. The queue that has used least goes next."""
         self.last_cost = 0.001
         self._levels: dict[float, OrderedDict[Job, None]] = {}
 
@@ -156,21 +144,20 @@ class Lane:
         return True
 
     def all_lost(self) -> bool:
-        for target in self.targets:  # noqa: SIM110 (a generator costs more, on every request)
-            if not target.station.device.lost:
+        for slots in self.pool:  # noqa: SIM110 (a generator costs more, on every request)
+            if not slots.device.lost:
                 return False
         return True
 
-    def free_target(self) -> Target | None:
-        """The least loaded device with a free slot; of equals, the one that has rested longest."""
+    def free_slots(self) -> Slots | None:
+        """Those of the least loaded device with one free; of equals, the longest rested."""
         best = None
-        for target in self.targets:
-            station = target.station
-            device = station.device
-            if len(station.runs) >= station.slots or device.lost or device.suspensions:
+        for slots in self.pool:
+            device = slots.device
+            if len(slots.taken) >= slots.count or device.lost or device.suspensions:
                 continue
-            if best is None or station.load < best.station.load:
-                best = target
+            if best is None or slots.load < best.load:
+                best = slots
         return best
 
     def next_jobs(self) -> tuple[list[Job], float]:
@@ -181,7 +168,7 @@ class Lane:
         limit = self.batching.max_rows
         jobs: list[Job] = []
         rows = 0
-        for job in itertools.islice(self, max(self.tenant.capacity, limit)):
+        for job in itertools.islice(self, max(self.model.capacity, limit)):
             if job.batch_key == head.batch_key:
                 if rows + job.rows > limit:
                     return jobs, 0.0
@@ -189,7 +176,7 @@ class Lane:
                 rows += job.rows
                 if rows == limit:
                     return jobs, 0.0
-        if self.tenant.closed:
+        if self.model.closed:
             return jobs, 0.0
         oldest = min(job.submitted for job in jobs)
         return jobs, oldest + self.batching.max_wait - time.perf_counter()

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from calrt_async.errors import ClosedError, DeviceError, DeviceLostError
 from calrt_async.scheduler.dispatcher import Dispatcher
 from calrt_async.scheduler.future import Future
-from calrt_async.scheduler.queues import Station, Tenant
+from calrt_async.scheduler.queues import ModelQueues, Slots
 from calrt_async.scheduler.threads import Chores
 
 if TYPE_CHECKING:
@@ -48,8 +48,8 @@ class Supervisor:
         self.closed: str | None = None
         """Why it takes no more work."""
         self._close_devices = close_devices
-        self._stations: dict[OpenDevice, Station] = {}
-        self._tenants: dict[Tenant, Future[None] | None] = {}
+        self._slots: dict[OpenDevice, Slots] = {}
+        self._models: dict[ModelQueues, Future[None] | None] = {}
         """With the future of its unloading, once that has begun."""
         self._loads = Chores("calrt-load", _MAX_CONCURRENT_LOADS)
         self._upkeep = Chores("calrt-upkeep")
@@ -66,123 +66,122 @@ class Supervisor:
             return self._loads.start(load, cancellable=cancellable)
 
     def add_device(self, device: OpenDevice) -> None:
-        station = self._stations[device] = Station(device)
-        device.on_loss = partial(self._handle_loss, station)
+        slots = self._slots[device] = Slots(device)
+        device.on_loss = partial(self._handle_loss, slots)
         device.on_return = self.dispatcher.poll
 
     def add_model(
         self, name: str, deployments: Sequence[Deployment], capacity: int, batching: Batching | None
-    ) -> Tenant:
+    ) -> ModelQueues:
         self.dispatcher.workers.start()
-        places = [(each, self._stations[each.device]) for each in deployments]
-        tenant = Tenant(name, places, self.dispatcher.meter, capacity, batching)
+        pool = {self._slots[each.device]: each for each in deployments}
+        model = ModelQueues(name, pool, self.dispatcher.meter, capacity, batching)
         with self.dispatcher.lock:
             self.check_open()
-            self._tenants[tenant] = None
-        return tenant
+            self._models[model] = None
+        return model
 
-    def unload(self, tenant: Tenant, *, cancel: bool = False) -> Future[None]:
-        reason = f"model {tenant.name!r} has been unloaded"
-        unloading = self._begin_unload(tenant, reason)
+    def unload(self, model: ModelQueues, *, cancel: bool = False) -> Future[None]:
+        reason = f"model {model.name!r} has been unloaded"
+        unloading = self._begin_unload(model, reason)
         if cancel and self.closed is not _FORKED:
-            self.dispatcher.cancel_lanes(tenant.lanes, reason)
+            self.dispatcher.cancel_queues(model.queues, reason)
         return unloading
 
     def reset(self, device: OpenDevice, *, hardware: bool) -> Future[None]:
-        station = self._stations[device]
+        slots = self._slots[device]
         self.check_open()
         device.suspend(wipe=hardware)
         log.info("resetting %s", device.name)
         fault = partial(DeviceError, f"{device.name} was reset while it ran the request")
-        self.dispatcher.evacuate(station, fault)
-        return self._upkeep.start(partial(self._clear, station, hardware))
+        self.dispatcher.evacuate(slots, fault)
+        return self._upkeep.start(partial(self._clear, slots, hardware))
 
     def close(self, *, cancel: bool = False) -> Future[None]:
         """Refuse new work, finish or cancel what was accepted, and release everything."""
-        tenants = self._stop_accepting(cancel=cancel)
+        models = self._stop_accepting(cancel=cancel)
         with self.dispatcher.lock:
             if self._closing is None:
-                self._closing = self._upkeep.start(partial(self._shut_down, tenants))
+                self._closing = self._upkeep.start(partial(self._shut_down, models))
             return self._closing
 
     def halt(self, deadline: float) -> None:
         """Cancel all work and wait for it to stop. This starts no thread, so it works at exit."""
-        tenants = self._stop_accepting(cancel=True)
-        idle = self.dispatcher.wait_until(
-            lambda: not any(tenant.runs for tenant in tenants), deadline - time.monotonic()
-        )
+        self._stop_accepting(cancel=True)
+        runs = self.dispatcher.runs
+        idle = self.dispatcher.wait_until(lambda: not runs, deadline - time.monotonic())
         if idle and self._loads.wait(deadline - time.monotonic()):
             self._release_everything()
 
-    def stats(self, scope: Tenant | OpenDevice | None = None) -> Stats:
+    def stats(self, scope: ModelQueues | OpenDevice | None = None) -> Stats:
         with self.dispatcher.lock:
-            tenants = [scope] if isinstance(scope, Tenant) else list(self._tenants)
-            for tenant in tenants:
-                tenant.count_brief_requests()
-            lanes = [lane for tenant in tenants for lane in tenant.lanes]
-            runs = {run for tenant in tenants for run in tenant.runs}
-            if scope is None or isinstance(scope, Tenant):
+            models = [scope] if isinstance(scope, ModelQueues) else list(self._models)
+            for model in models:
+                model.count_brief_requests()
+            queues = [queue for model in models for queue in model.queues]
+            runs = [run for run in self.dispatcher.runs if run.queue.model in models]
+            if scope is None or isinstance(scope, ModelQueues):
                 meter = scope.meter if scope else self.dispatcher.meter
             else:
-                station = self._stations[scope]
-                meter, runs = station.meter, station.runs
-                lanes = [x for x in lanes if any(t.station is station for t in x.targets)]
-            queued = sum(min(lane.size, lane.tenant.capacity) for lane in lanes)
+                slots = self._slots[scope]
+                meter, runs = slots.meter, [run for run in runs if run.slots is slots]
+                queues = [queue for queue in queues if slots in queue.pool]
+            queued = sum(min(queue.size, queue.model.capacity) for queue in queues)
             return meter.read(
-                running=sum(len(run.remaining()) for run in runs),
+                running=sum(len(run.waiting) for run in runs),
                 queued=queued,
-                waiting=sum(lane.size for lane in lanes) - queued,
+                waiting=sum(queue.size for queue in queues) - queued,
             )
 
-    def _stop_accepting(self, *, cancel: bool) -> list[Tenant]:
+    def _stop_accepting(self, *, cancel: bool) -> list[ModelQueues]:
         with self.dispatcher.lock:
             self.closed = self.closed or _CLOSED
-            tenants = list(self._tenants)
-            for tenant in tenants:
-                tenant.closed = tenant.closed or _CLOSED
+            models = list(self._models)
+            for model in models:
+                model.closed = model.closed or _CLOSED
         for load in self._loads.pending.copy():
             load._fail(ClosedError(self.closed), cancelled=True)
-        if cancel and tenants:
-            lanes = [lane for tenant in tenants for lane in tenant.lanes]
-            self.dispatcher.cancel_lanes(lanes, "the runtime was closed before the request ended")
-        return tenants
+        if cancel and models:
+            queues = [queue for model in models for queue in model.queues]
+            self.dispatcher.cancel_queues(queues, "the runtime was closed before the request ended")
+        return models
 
-    def _begin_unload(self, tenant: Tenant, reason: str) -> Future[None]:
+    def _begin_unload(self, model: ModelQueues, reason: str) -> Future[None]:
         with self.dispatcher.lock:
-            tenant.closed = tenant.closed or reason
-            if tenant not in self._tenants:
+            model.closed = model.closed or reason
+            if model not in self._models:
                 return _finished()
-            unloading = self._tenants[tenant] or self._upkeep.start(partial(self._evict, tenant))
-            self._tenants[tenant] = unloading
+            unloading = self._models[model] or self._upkeep.start(partial(self._evict, model))
+            self._models[model] = unloading
             return unloading
 
-    def _evict(self, tenant: Tenant) -> None:
+    def _evict(self, model: ModelQueues) -> None:
         self.dispatcher.poll()  # A batch that is still gathering need wait no longer.
         self.dispatcher.wait_until(
-            lambda: not tenant.runs and not any(lane.size for lane in tenant.lanes)
+            lambda: not (self.dispatcher.is_running(model) or any(q.size for q in model.queues))
         )
-        for target in tenant.targets:
-            target.deployment.close()
+        for deployment in model.main.pool.values():
+            deployment.close()
         with self.dispatcher.lock:
-            tenant.count_brief_requests()
-            del self._tenants[tenant]
-        log.debug("unloaded model %r", tenant.name)
+            model.count_brief_requests()
+            del self._models[model]
+        log.debug("unloaded model %r", model.name)
 
-    def _handle_loss(self, station: Station) -> None:
-        fault = partial(DeviceLostError, f"{station.device.name} was lost while it ran the request")
-        self.dispatcher.evacuate(station, fault)
-        self._upkeep.start(partial(self._clear, station, False))
+    def _handle_loss(self, slots: Slots) -> None:
+        fault = partial(DeviceLostError, f"{slots.device.name} was lost while it ran the request")
+        self.dispatcher.evacuate(slots, fault)
+        self._upkeep.start(partial(self._clear, slots, False))
 
-    def _clear(self, station: Station, reset: bool) -> None:
-        self.dispatcher.wait_until(lambda: not station.runs)
+    def _clear(self, slots: Slots, reset: bool) -> None:
+        self.dispatcher.wait_until(lambda: not slots.taken)
         try:
-            station.device.clear(reset=reset)
+            slots.device.clear(reset=reset)
         finally:
             self.dispatcher.poll()
 
-    def _shut_down(self, tenants: list[Tenant]) -> None:
-        for tenant in tenants:
-            self._begin_unload(tenant, _CLOSED).result()
+    def _shut_down(self, models: list[ModelQueues]) -> None:
+        for model in models:
+            self._begin_unload(model, _CLOSED).result()
         self._release_everything()
 
     def _release_everything(self) -> None:
@@ -196,15 +195,16 @@ class Supervisor:
         self.dispatcher.lock = threading.Lock()
         self.closed = _FORKED
         futures: list[Future[Any]] = [*self._loads.pending, *self._upkeep.pending]
-        for tenant in self._tenants:
-            tenant.closed = _FORKED
-            futures += [job.future for lane in tenant.lanes for job in lane]
-            futures += [job.future for run in tenant.runs for job in run.jobs]
+        for model in self._models:
+            model.closed = _FORKED
+            futures += [job.future for queue in model.queues for job in queue]
+        futures += [job.future for run in self.dispatcher.runs for job in run.jobs]
+        self.dispatcher.runs.clear()
         for future in futures:
             future._disown(ClosedError(_FORKED))
-        for device in self._stations:
+        for device in self._slots:
             device.closed = True
-        self._tenants.clear()
+        self._models.clear()
         self._closing = _finished()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from calrt_async.backend.npu.settings import MEBIBYTE, NpuSettings
 from calrt_async.backend.npu.simulator import LOOSE_CONNECTOR, NpuFaults, Simulator
 from calrt_async.backend.npu.workspace import ConfiguredModel, Workspace
 from calrt_async.backend.types import DeviceTensor, MemoryUsage
+from calrt_async.engine.pool import ExecutorPool
 from calrt_async.engine.program import compile_graph
 from calrt_async.errors import DeviceError, DeviceLostError, DeviceMemoryError
 from calrt_async.planning.plan import Work
@@ -99,7 +101,7 @@ class Npu:
             return self.memory.allocate(nbytes)
         except DeviceMemoryError:
             for model in list(self._models):
-                model.drop_idle()
+                model.workspaces.close()
         return self.memory.allocate(nbytes)
 
     def free(self, address: int) -> None:
@@ -108,7 +110,7 @@ class Npu:
     def memory_usage(self) -> MemoryUsage:
         """Idle workspaces do not count as used: whoever needs their room gets it."""
         models = [model for model in list(self._models) if model.power_cycle == self._power_cycle]
-        idle = sum(workspace.reserved_bytes for model in models for workspace in list(model.idle))
+        idle = sum(each.reserved_bytes for model in models for each in list(model.workspaces.idle))
         usage = self.memory.usage()
         return MemoryUsage(max(usage.used - idle, 0), usage.peak)
 
@@ -141,18 +143,20 @@ class Npu:
             program.close()
             raise
         model = ConfiguredModel(
-            npu=self,
             source=source,
             options=options,
             program=program,
             weights_address=address,
             power_cycle=power_cycle,
+            workspaces=ExecutorPool(
+                partial(Workspace, program, address, self.memory, self.reserve)
+            ),
         )
         self._models.add(model)
         return model
 
     def release(self, model: ConfiguredModel) -> None:
-        model.drop_idle()
+        model.workspaces.close()
         self._models.discard(model)
         self.free(model.weights_address)
         model.program.close()
@@ -165,10 +169,7 @@ class Npu:
         """Upload, compute and download; with `into`, leave the outputs in those device tensors."""
         arrival = time.monotonic()
         stall = self._admit(model, request)
-        try:
-            workspace = model.idle.pop()
-        except IndexError:
-            workspace = Workspace(model)
+        workspace = model.workspaces.take()
         try:
             started = time.perf_counter()
             sent = _arrays(request.inputs)
@@ -187,7 +188,7 @@ class Npu:
             download = self._link.transfer(sent, received, bytes_out, False)
             request.transfer_time = uploaded - started + time.perf_counter() - computed
         finally:
-            model.idle.append(workspace)
+            model.workspaces.give_back(workspace)
         self._require_power(model.power_cycle)
 
         compute += stall
@@ -212,7 +213,7 @@ class Npu:
         if into is not None:
             inputs, out = self.resolve(inputs), self.resolve(into)
         plans: list[Work] = []
-        outputs = workspace.executor.run(
+        outputs = workspace.run(
             inputs, request.seat, out=out, on_work=plans.append, on_step=request.on_step
         )
         return outputs if out is None else (), sum(map(self._roofline.seconds, plans))

@@ -1,22 +1,13 @@
 """The controls that an application reaches as `device.simulator`."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import attrs
 
 from calrt_async.backend.faults import Fault
-from calrt_async.backend.settings import Rule
-
-if TYPE_CHECKING:
-    from calrt_async.backend.npu.chip import Npu
-    from calrt_async.backend.npu.ledger import SimulatorStats
-
-_COUNT = Rule(int, minimum=0)
-_RATE = Rule(float, minimum=0, maximum=1)
-_SECONDS = Rule(float, minimum=0)
+from calrt_async.backend.npu.ledger import Ledger, SimulatorStats
+from calrt_async.core.arguments import real_number, whole_number
 
 # The severities of an unplug.
 LOOSE_CONNECTOR = 1.0
@@ -34,6 +25,18 @@ class NpuFaults:
         return attrs.asdict(self, recurse=False)
 
 
+class Controlled(Protocol):
+    """What the controls need of an `Npu`."""
+
+    name: str
+    faults: NpuFaults
+    ledger: Ledger
+
+    def is_plugged(self) -> bool: ...
+    def unplug(self) -> None: ...
+    def replug(self) -> None: ...
+
+
 class Simulator:
     """Makes a simulated device fail, and says what it has done. Any thread may call it.
 
@@ -41,7 +44,7 @@ class Simulator:
     `times=None` lasts until `clear_faults`.
     """
 
-    def __init__(self, npu: Npu) -> None:
+    def __init__(self, npu: Controlled) -> None:
         self._npu = npu
         self._faults = npu.faults
 
@@ -62,7 +65,7 @@ class Simulator:
 
     def stall(self, seconds: float = math.inf, *, times: int | None = 1, after: int = 0) -> None:
         """Make requests hang. One that would outlast the watchdog fails with `DeviceError`."""
-        _script(self._faults.stall, after, times, _SECONDS.check("seconds", seconds))
+        _script(self._faults.stall, after, times, real_number("seconds", seconds))
 
     def corrupt(self, *, times: int | None = 1, after: int = 0) -> None:
         """Damage bursts on the link. Each is sent again, until the retries run out."""
@@ -86,16 +89,16 @@ class Simulator:
 
         A random unplug is a loose connector: the device comes straight back, empty.
         """
-        seed = Rule(int).check("seed", seed)
+        seed = whole_number("seed", seed, least=-math.inf)
         severities = {
             "unplug": LOOSE_CONNECTOR,
-            "stall": _SECONDS.check("stall_seconds", stall_seconds),
+            "stall": real_number("stall_seconds", stall_seconds),
         }
         rates = {
-            "unplug": _RATE.check("unplug", unplug),
-            "stall": _RATE.check("stall", stall),
-            "corrupt": _RATE.check("corrupt", corrupt),
-            "exhaust_memory": _RATE.check("exhaust_memory", exhaust_memory),
+            "unplug": real_number("unplug", unplug, most=1),
+            "stall": real_number("stall", stall, most=1),
+            "corrupt": real_number("corrupt", corrupt, most=1),
+            "exhaust_memory": real_number("exhaust_memory", exhaust_memory, most=1),
         }
         for kind, fault in self._faults.by_name().items():
             # Devices that are given the same seed must not all fail in step.
@@ -114,7 +117,7 @@ class Simulator:
 
 def _script(fault: Fault, after: int, times: int | None, severity: float = 1.0) -> None:
     fault.script(
-        after=_COUNT.check("after", after),
-        times=None if times is None else _COUNT.check("times", times),
+        after=whole_number("after", after, least=0),
+        times=None if times is None else whole_number("times", times, least=0),
         severity=severity,
     )

@@ -1,69 +1,55 @@
 """A model on the NPU, and the device memory in which one of its requests runs."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 import attrs
 import numpy as np
 
+from calrt_async.backend.memory import DeviceMemory
+from calrt_async.backend.types import LoadOptions
+from calrt_async.core.graph import ModelSource
 from calrt_async.engine.executor import Executor
+from calrt_async.engine.pool import ExecutorPool
 from calrt_async.engine.program import Program
-
-if TYPE_CHECKING:
-    from calrt_async.backend.npu.chip import Npu
-    from calrt_async.backend.types import LoadOptions
-    from calrt_async.core.graph import ModelSource
 
 
 @attrs.define(eq=False, kw_only=True)
 class ConfiguredModel:
-    npu: Npu
     source: ModelSource
     options: LoadOptions
     program: Program
     weights_address: int
     power_cycle: int
     """The weights are gone once the NPU's own count has moved past this."""
-    idle: list[Workspace] = attrs.field(factory=list)
-    """Kept from earlier requests. Popping one, which is atomic, makes it the taker's own."""
-
-    def drop_idle(self) -> None:
-        while True:
-            try:
-                workspace = self.idle.pop()
-            except IndexError:
-                return
-            workspace.close()
+    workspaces: ExecutorPool["Workspace"]
 
 
-class Workspace:
-    """Room for one request's inputs, arena and outputs. It is its executor's `Memory`."""
+class Workspace(Executor):
+    """An executor whose inputs, arena and outputs lie in device memory, taken by `reserve`."""
 
-    def __init__(self, model: ConfiguredModel) -> None:
-        self._npu = model.npu
-        self._blocks: dict[int, tuple[int, int]] = {}
+    def __init__(
+        self, program: Program, weights: int, ddr: DeviceMemory, reserve: Callable[[int], int]
+    ) -> None:
+        super().__init__(program, memory=self, weights=ddr.view(weights))
+        self._ddr, self._reserve = ddr, reserve
+        self._reserved: dict[int, tuple[int, int]] = {}
         self.reserved_bytes = 0
         self._input_types: list[tuple[tuple[int, ...], np.dtype]] = []
         self._input_blocks: list[np.ndarray] = []
         self._inputs: list[np.ndarray] = []
         self.input_bytes = 0
-        weights = self._npu.memory.view(model.weights_address)
-        self.executor = Executor(model.program, memory=self, weights=weights)
 
     def allocate(self, nbytes: int) -> np.ndarray:
-        memory = self._npu.memory
-        address = self._npu.reserve(nbytes)
-        block, reserved = memory.view(address), memory.reserved(address)
-        self._blocks[id(block)] = address, reserved
+        address = self._reserve(nbytes)
+        block, reserved = self._ddr.view(address), self._ddr.reserved(address)
+        self._reserved[id(block)] = address, reserved
         self.reserved_bytes += reserved
         return block
 
     def free(self, block: np.ndarray) -> None:
-        address, reserved = self._blocks.pop(id(block))
+        address, reserved = self._reserved.pop(id(block))
         self.reserved_bytes -= reserved
-        self._npu.memory.free(address)
+        self._ddr.free(address)
 
     def room_for(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Device arrays like `inputs`. The last ones serve again while the types stay the same."""
@@ -79,11 +65,11 @@ class Workspace:
         return self._inputs
 
     def close(self) -> None:
-        self.executor.close()
+        super().close()
         # By the ledger, since a run that failed half-way may have left blocks of its own.
-        for address, _ in self._blocks.values():
-            self._npu.memory.free(address)
-        self._blocks.clear()
+        for address, _ in self._reserved.values():
+            self._ddr.free(address)
+        self._reserved.clear()
 
     def _free_inputs(self) -> None:
         while self._input_blocks:

@@ -177,10 +177,10 @@ class BufferJob:
         _require(outputs, OutputBuffer)
         if inputs._deployment is not outputs._deployment:
             raise InputError(f"{inputs!r} and {outputs!r} are not of one model on one device")
-        self.binding = inputs._deployment
+        self.deployment = inputs._deployment
         inputs._storage.claim_with(outputs._storage)
         self._held = [inputs._storage, outputs._storage]
-        graph, registers = self.binding.source.graph, inputs.csrs._capture()
+        graph, registers = self.deployment.source.graph, inputs.csrs._capture()
         self.inputs: list[Any] = [
             registers[info.name] if info.name in registers else inputs._on_device(info.name)
             for info in graph.inputs

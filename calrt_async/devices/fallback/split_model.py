@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import numpy as np
@@ -16,15 +16,15 @@ from calrt_async.backend.types import DeviceTensor, LoadOptions, Request
 from calrt_async.compiler.portable import propagate_types, simplify
 from calrt_async.core.graph import Graph, ModelSource, Node
 from calrt_async.core.tensors import TensorType
+from calrt_async.devices.device_part import DevicePart
 from calrt_async.devices.fallback.partition import count_crossings, partition
+from calrt_async.devices.open_device import OpenDevice
 from calrt_async.devices.placement import Placement
 from calrt_async.engine.executor import Executor
-from calrt_async.engine.program import Program, compile_graph
+from calrt_async.engine.pool import ExecutorPool
+from calrt_async.engine.program import compile_graph
 from calrt_async.errors import DeviceError, InputError, UnsupportedError
 from calrt_async.ops.registry import OperatorRegistry
-
-if TYPE_CHECKING:
-    from calrt_async.devices.open_device import OpenDevice
 
 _LISTED_REASONS = 12
 
@@ -50,15 +50,15 @@ class SplitModel:
         self.placement = Placement(
             graph, device.name, options.operators, refused=refused, crossings=count_crossings(parts)
         )
-        self._parts: list[_HostPart | _DevicePart] = []
+        self._parts: list[_HostPart | DevicePart] = []
         with ExitStack() as undo:
             for part in parts:
-                runner: _HostPart | _DevicePart
+                runner: _HostPart | DevicePart
                 if part.on_host:
                     runner = _HostPart(part.graph, options)
                 else:
                     piece = attrs.evolve(source, graph=part.graph, csrs=(), original=None)
-                    runner = _DevicePart(device, piece, options)
+                    runner = DevicePart(device, piece, options)
                 undo.callback(runner.release)
                 self._parts.append(runner)
             self._release = undo.pop_all()
@@ -79,7 +79,7 @@ class SplitModel:
                 _wait_for_device(request)
                 request.inputs = [values[info.name] for info in part.graph.inputs]
                 try:
-                    results = part.infer(request)
+                    results = self._checked(part.graph, part.infer(request))
                 finally:
                     times.take_from(request)
                 values.update(zip((info.name for info in part.graph.outputs), results, strict=True))
@@ -116,6 +116,13 @@ class SplitModel:
         for target, y in zip(outputs, results, strict=True):
             device.require("copy_to_device")(device.handle, target.address, 0, _as_bytes(y))
 
+    def _checked(self, graph: Graph, results: Any) -> list[Any]:
+        """A part's results, fit to be the inputs of the next."""
+        if not isinstance(results, Sequence) or len(results) != len(graph.outputs):
+            names = [info.name for info in graph.outputs]
+            raise DeviceError(f"{self._device.name} must return one array for each of {names}")
+        return [np.asarray(y, order="C") if isinstance(y, np.ndarray) else y for y in results]
+
     def _fetch(self, tensor: DeviceTensor) -> np.ndarray:
         array = np.empty(tensor.shape, tensor.dtype)
         device = self._device
@@ -136,43 +143,17 @@ class SplitModel:
 class _HostPart:
     def __init__(self, graph: Graph, options: LoadOptions) -> None:
         self.graph = graph
-        self._program: Program = compile_graph(
+        self._program = program = compile_graph(
             graph, operators=options.operators, disable=options.disable
         )
-        self._idle: deque[Executor] = deque()
+        self._executors = ExecutorPool(lambda: Executor(program))
 
     def infer(self, request: Request) -> Sequence[Any]:
-        try:
-            executor = self._idle.pop()
-        except IndexError:
-            executor = Executor(self._program)
-        try:
-            return executor.run(request.inputs, request.seat, on_step=request.on_step)
-        finally:
-            self._idle.append(executor)
+        return self._executors.run(request.inputs, request.seat, on_step=request.on_step)
 
     def release(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        self._executors.close()
         self._program.close()
-
-
-class _DevicePart:
-    def __init__(self, device: OpenDevice, source: ModelSource, options: LoadOptions) -> None:
-        self.graph = source.graph
-        self._device = device
-        self._configured = device.hooks.configure(device.handle, source, options)
-
-    def infer(self, request: Request) -> Sequence[Any]:
-        results = self._device.hooks.infer(self._device.handle, self._configured, request)
-        if not isinstance(results, Sequence) or len(results) != len(self.graph.outputs):
-            names = [info.name for info in self.graph.outputs]
-            raise DeviceError(f"{self._device.name} must return one array for each of {names}")
-        return [np.asarray(y, order="C") if isinstance(y, np.ndarray) else y for y in results]
-
-    def release(self) -> None:
-        if self._device.hooks.release is not None:
-            self._device.hooks.release(self._device.handle, self._configured)
 
 
 @attrs.define

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         BriefExecutor,
         DeviceMemory,
         Executor,
+        ExecutorPool,
         LoadOptions,
         MemoryUsage,
         ModelSource,
@@ -40,20 +41,7 @@ class Settings:
 class Configured:
     program: Program
     brief: BriefExecutor
-    idle: list[Executor] = attrs.field(factory=list)
-    """Last in, first out, so that a light load keeps to one arena, which stays in the cache."""
-
-    def run(
-        self, inputs: Sequence[Any], request: Request, out: Sequence[np.ndarray] | None = None
-    ) -> list[Any]:
-        try:
-            executor = self.idle.pop()
-        except IndexError:
-            executor = backend.Executor(self.program)
-        try:
-            return executor.run(inputs, request.seat, out=out, on_step=request.on_step)
-        finally:
-            self.idle.append(executor)
+    executors: ExecutorPool[Executor]
 
 
 @hookimpl
@@ -115,20 +103,20 @@ def calrt_configure(model: ModelSource, options: LoadOptions) -> Configured:
     program = backend.compile_graph(
         model.graph, operators=options.operators, disable=options.disable
     )
-    return Configured(program, backend.BriefExecutor(program))
+    executors = backend.ExecutorPool(lambda: backend.Executor(program))
+    return Configured(program, backend.BriefExecutor(program), executors)
 
 
 @hookimpl
 def calrt_release(configured: Configured) -> None:
-    while configured.idle:
-        configured.idle.pop().close()
+    configured.executors.close()
     configured.program.close()
 
 
 # These two run for every request. Taking all their arguments spares the core from adapting them.
 @hookimpl
 def calrt_infer(device: DeviceMemory, configured: Configured, request: Request) -> list[Any]:
-    return configured.run(request.inputs, request)
+    return configured.executors.run(request.inputs, request.seat, on_step=request.on_step)
 
 
 @hookimpl
@@ -141,7 +129,8 @@ def calrt_infer_resident(
     device: DeviceMemory, configured: Configured, request: Request, outputs: Sequence[DeviceTensor]
 ) -> None:
     inputs = [_array(device, x) if isinstance(x, DeviceTensor) else x for x in request.inputs]
-    configured.run(inputs, request, [_array(device, y) for y in outputs])
+    out = [_array(device, y) for y in outputs]
+    configured.executors.run(inputs, request.seat, out=out, on_step=request.on_step)
 
 
 @hookimpl
