@@ -60,7 +60,7 @@ class Whole(KernelOnly):
 
 @attrs.frozen(kw_only=True)
 class PackedProduct(KernelOnly):
-    """Inputs: x and the packed weights; with bytes, also the last three fields of `Gemm`."""
+    """Inputs: x and the packed weights; with bytes, also the last three fields of `GemmRecord`."""
 
     weight_shape: Shape
     arithmetic: str = "float"
