@@ -13,10 +13,11 @@ import attrs
 import numpy as np
 
 from calrt_async.backend.types import DeviceTensor, LoadOptions, Request
-from calrt_async.compiler.portable import propagate_types, simplify
+from calrt_async.compiler.portable import propagate_types
 from calrt_async.core.graph import Graph, ModelSource, Node
 from calrt_async.core.tensors import TensorType
 from calrt_async.devices.device_part import DevicePart
+from calrt_async.devices.fallback.handover import configure_part, prepare
 from calrt_async.devices.fallback.partition import count_crossings, partition
 from calrt_async.devices.open_device import OpenDevice
 from calrt_async.devices.placement import Placement
@@ -41,8 +42,7 @@ class SplitModel:
         self._device = device
         self._operators = options.operators
         self._output_names = [info.name for info in source.graph.outputs]
-        graph = simplify(source.graph, options.operators)
-        self._graph = graph = _without_renaming(graph, options.operators)
+        self._graph = graph = prepare(source.graph, options.operators)
         refused = _ask_for_refusals(device, graph, options.operators)
         if strict and refused:
             raise UnsupportedError(_explain_refusals(device.name, refused))
@@ -57,8 +57,7 @@ class SplitModel:
                 if part.on_host:
                     runner = _HostPart(part.graph, options)
                 else:
-                    piece = attrs.evolve(source, graph=part.graph, csrs=(), original=None)
-                    runner = DevicePart(device, piece, options)
+                    runner = configure_part(device, source, part.graph, options, whole=not refused)
                 undo.callback(runner.release)
                 self._parts.append(runner)
             self._release = undo.pop_all()
@@ -182,23 +181,6 @@ def _wait_for_device(request: Request) -> None:
             request.seat.raise_if_cancelled()
             cancelled.wait(min(delay, threading.TIMEOUT_MAX))
     request.seat.raise_if_cancelled()
-
-
-def _without_renaming(graph: Graph, operators: OperatorRegistry) -> Graph:
-    """Drop the Identity nodes that only name an output, so that no backend has to run them."""
-    read = {name for node in graph.nodes for name in node.reads}
-    renames = {
-        node.outputs[0]: node.inputs[0]
-        for node in graph.nodes
-        if (node.domain, node.op_type) == ("", "Identity")
-        and node.outputs[0] not in read
-        and not operators.is_custom(node)
-    }
-    return attrs.evolve(
-        graph,
-        nodes=tuple(node for node in graph.nodes if renames.keys().isdisjoint(node.outputs)),
-        outputs=tuple(attrs.evolve(y, name=renames.get(y.name, y.name)) for y in graph.outputs),
-    )
 
 
 def _ask_for_refusals(
