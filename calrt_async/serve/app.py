@@ -16,10 +16,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from calrt_async import errors
 from calrt_async._version import __version__
 from calrt_async.serve import protocol
+from calrt_async.serve.answers import HeldAnswers, PacedResponse
 from calrt_async.serve.bodies import MAX_BODY_BYTES, BodyReader, length_header
 from calrt_async.serve.metrics import Metrics
 
@@ -58,7 +60,10 @@ def create_app(models: Mapping[str, Model], *, max_body_bytes: int = MAX_BODY_BY
     endpoints = _Endpoints(models, BodyReader(max_body_bytes))
     model_paths = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
     routes = [
-        *(Route(f"{path}/infer", endpoints.infer, methods=["POST"]) for path in model_paths),
+        *(
+            Route(f"{path}/infer", endpoints, methods=["POST"], name="infer")
+            for path in model_paths
+        ),
         *(Route(f"{path}/ready", endpoints.model_ready) for path in model_paths),
         *(Route(path, endpoints.model_metadata) for path in model_paths),
         Route("/v2/health/live", endpoints.live),
@@ -67,13 +72,14 @@ def create_app(models: Mapping[str, Model], *, max_body_bytes: int = MAX_BODY_BY
         Route("/metrics", endpoints.metrics),
     ]
     handlers = dict.fromkeys([HTTPException, errors.CalrtError], _handle_error)
-    return Starlette(routes=routes, exception_handlers=handlers)
+    return Starlette(routes=routes, exception_handlers={**handlers, Exception: _handle_crash})
 
 
 class _Endpoints:
     def __init__(self, models: Mapping[str, Model], bodies: BodyReader) -> None:
         self._models = models
         self._bodies = bodies
+        self._answers = HeldAnswers()
         self._metrics = Metrics(models)
 
     async def live(self, request: Request) -> Response:
@@ -99,7 +105,16 @@ class _Endpoints:
     async def metrics(self, request: Request) -> Response:
         return self._metrics.response()
 
-    async def infer(self, request: Request) -> Response:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The inference route. It is plain ASGI, so that its answer counts until it is sent."""
+        request = Request(scope, receive)
+        try:
+            response = await self._infer(request)
+            await response(scope, receive, send)
+        finally:
+            self._answers.release(request)
+
+    async def _infer(self, request: Request) -> Response:
         name, model = self._find(request)
         try:
             response = await self._answer(request, name, model)
@@ -120,13 +135,15 @@ class _Endpoints:
             future = model.submit(feed)
             del body, feed  # the runtime has its own copy, and the wait may be long
             outputs = await _unless_client_leaves(request, future)
+        self._answers.hold(request, protocol.encoding_bytes(outputs, reply))
         size = sum(_converted_bytes(outputs[key], binary) for key, binary in reply.binary.items())
         content, json_length = await _convert(size, protocol.encode_response, name, outputs, reply)
+        self._answers.hold(request, len(content))
         self._metrics.observe(name, time.perf_counter() - start, outputs.timing)
         if json_length is None:
-            return Response(content, media_type="application/json")
+            return PacedResponse(content, media_type="application/json")
         headers = {protocol.JSON_LENGTH_HEADER: str(json_length)}
-        return Response(content, headers=headers, media_type="application/octet-stream")
+        return PacedResponse(content, headers=headers, media_type="application/octet-stream")
 
     def _find(self, request: Request) -> tuple[str, Model]:
         name = request.path_params["name"]
@@ -194,3 +211,9 @@ async def _handle_error(request: Request, error: Exception) -> Response:
     if status == HTTPStatus.INTERNAL_SERVER_ERROR:
         logger.error("%r failed", request.url.path, exc_info=error)
     return JSONResponse({"error": message[:_LONGEST_MESSAGE]}, status, headers)
+
+
+async def _handle_crash(request: Request, error: Exception) -> Response:
+    """Starlette raises the error again afterwards, for the server to log."""
+    message = f"the server failed with {type(error).__name__}"
+    return JSONResponse({"error": message}, HTTPStatus.INTERNAL_SERVER_ERROR)

@@ -9,13 +9,12 @@ import anyio
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from calrt_async.errors import InputError, QueueFullError
+from calrt_async.errors import InputError
+from calrt_async.serve import budget
 
 MAX_BODY_BYTES = 64 << 20
 LARGEST_BODIES_HELD = 8
 """All requests in progress may together hold this many times the limit on one body."""
-SILENCE_SECONDS = 60.0
-"""How long a client may pause inside a body, so that a dead one gives its share back."""
 
 
 def length_header(request: Request, name: str) -> int | None:
@@ -34,8 +33,7 @@ class BodyReader:
         if limit < 1:
             raise InputError(f"max_body_bytes must be positive, not {limit}")
         self._limit = limit
-        self._room = limit * LARGEST_BODIES_HELD
-        self._held: dict[Request, int] = {}
+        self._budget = budget.Budget(limit * LARGEST_BODIES_HELD, "request data")
 
     @contextlib.asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[bytes]:
@@ -54,19 +52,23 @@ class BodyReader:
                 self._hold(request, len(body))
             yield body
         finally:
-            self._room += self._held.pop(request, 0)
+            self._budget.release(request)
 
     async def _receive(self, request: Request) -> bytes:
-        chunks, size = [], 0
-        with anyio.move_on_after(SILENCE_SECONDS) as silence:
+        chunks, size, renewed_at = [], 0, 0
+        with anyio.move_on_after(budget.PATIENCE_SECONDS) as patience:
             async for chunk in request.stream():
                 size += len(chunk)
                 self._hold(request, size)
                 chunks.append(chunk)
-                silence.deadline = anyio.current_time() + SILENCE_SECONDS
+                # A body that holds next to nothing yet may come as slowly as it likes.
+                if size < budget.STEP_BYTES or size - renewed_at >= budget.STEP_BYTES:
+                    patience.deadline = anyio.current_time() + budget.PATIENCE_SECONDS
+                    renewed_at = size
             return b"".join(chunks)
         raise HTTPException(
-            HTTPStatus.REQUEST_TIMEOUT, f"no more of the body came for {SILENCE_SECONDS:g} seconds"
+            HTTPStatus.REQUEST_TIMEOUT,
+            f"too little of the body came in {budget.PATIENCE_SECONDS:g} seconds",
         )
 
     def _inflate(self, body: bytes) -> bytes:
@@ -82,11 +84,7 @@ class BodyReader:
 
     def _hold(self, request: Request, size: int) -> None:
         self._check_size(size)
-        growth = size - self._held.get(request, 0)
-        if growth > self._room:
-            raise QueueFullError("the server holds as much request data as it may; try again")
-        self._room -= growth
-        self._held[request] = size
+        self._budget.hold(request, size)
 
     def _check_size(self, size: int) -> None:
         if size > self._limit:

@@ -24,6 +24,7 @@ MAX_JSON_STRUCTURES = 2_000_000
 # Ignoring these, as other unknown parameters are, would answer a question that was not asked.
 _UNSUPPORTED_PARAMETERS = ("classification", "shared_memory_region")
 _TENSOR_LIST = pydantic.Field(max_length=10_000, fail_fast=True)
+_LONGEST_JSON_NUMBER = len("-1.2345678901234567e-308,")
 
 
 class _Message(pydantic.BaseModel, strict=True):
@@ -116,7 +117,17 @@ def decode_request(
     view = memoryview(body)
     request = _parse(view[:json_length])
     reply = _read_reply(request, [info.name for info in outputs])
-    return _read_inputs(request.inputs, view[json_length:]), reply
+    infinities = body.find(b"Infinity", 0, json_length) >= 0
+    feed = _read_inputs(request.inputs, view[json_length:], infinities)
+    if infinities:
+        # Parsed, 1e999 is the same as Infinity. With that word gone, only overflows are infinite.
+        header = body[:json_length].replace(b"-Infinity", b"NaN").replace(b"Infinity", b"NaN")
+        del request
+        inputs = _parse(memoryview(header)).inputs
+        for tensor, name in zip(inputs, feed, strict=True):
+            tensor.name = name
+        _read_inputs(inputs, view[json_length:], infinities=False)
+    return feed, reply
 
 
 def _parse(header: memoryview) -> _Request:
@@ -146,13 +157,15 @@ def _read_reply(request: _Request, known: Sequence[str]) -> Reply:
     return Reply(request.id, binary)
 
 
-def _read_inputs(inputs: Sequence[_Input], binary: memoryview) -> dict[str, np.ndarray]:
+def _read_inputs(
+    inputs: Sequence[_Input], binary: memoryview, infinities: bool
+) -> dict[str, np.ndarray]:
     feed = {}
     for tensor in inputs:
         if tensor.name in feed:
             raise InputError(f"input {tensor.name!r} is given twice")
         try:
-            feed[tensor.name], binary = _read_input(tensor, binary)
+            feed[tensor.name], binary = _read_input(tensor, binary, infinities)
         except (InputError, ModelError) as error:
             raise InputError(f"input {tensor.name!r}: {error}") from None
     if binary:
@@ -160,7 +173,9 @@ def _read_inputs(inputs: Sequence[_Input], binary: memoryview) -> dict[str, np.n
     return feed
 
 
-def _read_input(tensor: _Input, binary: memoryview) -> tuple[np.ndarray, memoryview]:
+def _read_input(
+    tensor: _Input, binary: memoryview, infinities: bool
+) -> tuple[np.ndarray, memoryview]:
     """Return the input's array, and the binary data that is left for later inputs."""
     dtype = tensor_data.DTYPES.get(tensor.datatype.upper())
     if dtype is None:
@@ -171,7 +186,7 @@ def _read_input(tensor: _Input, binary: memoryview) -> tuple[np.ndarray, memoryv
     if size is None:
         if tensor.data is None:
             raise InputError("it has neither data nor the parameter binary_data_size")
-        return tensor_data.from_json(tensor.data, dtype, shape), binary
+        return tensor_data.from_json(tensor.data, dtype, shape, infinities=infinities), binary
     if tensor.data:
         raise InputError("it has both data and the parameter binary_data_size")
     if size > len(binary):
@@ -179,6 +194,17 @@ def _read_input(tensor: _Input, binary: memoryview) -> tuple[np.ndarray, memoryv
             f"binary_data_size is {size}, but {len(binary)} bytes are left in the body"
         )
     return tensor_data.from_binary(binary[:size], dtype, shape), binary[size:]
+
+
+def encoding_bytes(outputs: Mapping[str, Any], reply: Reply) -> int:
+    """The most that the outputs and their encoded form take together, the text of strings aside."""
+    total = 0
+    for name, array in outputs.items():
+        if isinstance(array, np.ndarray):
+            total += array.nbytes
+            if name in reply.binary:
+                total += array.nbytes if reply.binary[name] else array.size * _LONGEST_JSON_NUMBER
+    return total
 
 
 def encode_response(

@@ -50,8 +50,11 @@ def datatype_of(name: str, dtype: np.dtype) -> str:
     return _DATATYPES[dtype]
 
 
-def from_json(data: list[Any], dtype: np.dtype, shape: Shape) -> np.ndarray:
-    """Read elements given either flat or nested as `shape` is. No value is silently changed."""
+def from_json(data: list[Any], dtype: np.dtype, shape: Shape, *, infinities: bool) -> np.ndarray:
+    """Read elements given either flat or nested as `shape` is.
+
+    A float that overflows becomes infinite, so that is an error unless `infinities` are expected.
+    """
     if data and isinstance(data[0], list):
         data = _flatten(data, shape)
     if len(data) != math.prod(shape):
@@ -62,12 +65,15 @@ def from_json(data: list[Any], dtype: np.dtype, shape: Shape) -> np.ndarray:
         shown = pydantic_core.to_json(stray).decode()[:40]
         raise InputError(f"{shown} is not a value of type {_DATATYPES[dtype]}")
     try:
-        with np.errstate(over="raise"):
-            # numpy range-checks Python integers on the way in, and floats in the cast.
+        with np.errstate(all="ignore"):
+            # numpy range-checks Python integers on the way in.
             flat = np.array(data, np.float64 if float in accepted else dtype)
-            return flat.astype(dtype, copy=False).reshape(shape)
-    except (OverflowError, FloatingPointError):
+            flat = flat.astype(dtype, copy=False)
+            if float in accepted and not infinities and np.count_nonzero(np.isinf(flat)):
+                raise OverflowError
+    except OverflowError:
         raise InputError(f"a value is out of range for {_DATATYPES[dtype]}") from None
+    return flat.reshape(shape)
 
 
 def _flatten(nested: list[Any], shape: Shape) -> list[Any]:

@@ -9,6 +9,7 @@ from tests.serve import models
 @pytest.fixture(scope="module")
 def served():
     sources = {"linear": models.linear(), "lookup": models.lookup(), "count": models.count()}
+    sources["fill"] = models.fill()
     sources |= {datatype: models.echo(datatype) for datatype in models.ONNX_TYPES}
     with calrt.Runtime(threads=2) as runtime:
         yield {name: runtime.load_sync(source) for name, source in sources.items()}

@@ -64,8 +64,20 @@ def count():
     )
 
 
+def fill():
+    """Gives as many bytes as its input says, so an answer is as large as a test likes."""
+    return parse_model("g (int64[1] n) => (uint8[N] y) { y = Expand(seven, n) }", seven=np.uint8(7))
+
+
 def tensor(name="x", shape=(1, 3), datatype="FP32", data=(1, 2, 3), **fields):
     return {"name": name, "shape": shape, "datatype": datatype, "data": data, **fields}
+
+
+def fill_request(n, binary=True):
+    return {
+        "inputs": [tensor("n", [1], "INT64", [n])],
+        "parameters": {"binary_data_output": binary},
+    }
 
 
 def count_request(n):

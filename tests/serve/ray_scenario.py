@@ -51,8 +51,8 @@ async def check_by_handle(handle):
 
 
 def check_by_http(port):
-    x = rng.standard_normal((2, 3), np.float32)
-    tensor = triton.InferInput("x", [2, 3], "FP32").set_data_from_numpy(x)
+    x = rng.standard_normal((50_000, 3), np.float32)  # an answer that goes out in several steps
+    tensor = triton.InferInput("x", list(x.shape), "FP32").set_data_from_numpy(x)
     with triton.InferenceServerClient(f"127.0.0.1:{port}/ml") as client:
         assert client.is_server_ready()
         assert client.get_model_metadata("linear")["inputs"][0]["shape"] == [-1, 3]

@@ -15,7 +15,7 @@ from starlette.testclient import TestClient
 
 import calrt_async as calrt
 from calrt_async.backend import hookimpl
-from calrt_async.serve import bodies, create_app
+from calrt_async.serve import bodies, budget, create_app, protocol
 from tests.serve import models
 from tests.serve.models import WEIGHTS, tensor
 
@@ -148,6 +148,33 @@ def test_bad_body(client, content, headers, status, cause):
     assert cause in response.json()["error"]
 
 
+@pytest.mark.parametrize("other", ["0", "NaN", "Infinity", "-Infinity"])
+@pytest.mark.parametrize(
+    ("datatype", "largest", "too_large"),
+    [
+        ("FP16", 65504.0, "65520"),
+        ("BF16", 255 * 2.0**120, "3.4e38"),
+        ("FP32", (2**24 - 1) * 2.0**104, "3.403e38"),
+        ("FP64", (2**53 - 1) * 2.0**971, "1.8e308"),
+    ],
+)
+def test_only_the_word_infinity_is_infinite(client, datatype, largest, too_large, other):
+    def post(number):
+        request = json.dumps({"inputs": [tensor("x", [1, 2], datatype, "DATA")]})
+        body = request.replace('"DATA"', f"[{other}, {number}]")
+        return client.post(f"/v2/models/{datatype}/infer", content=body).json()
+
+    np.testing.assert_array_equal(post(largest)["outputs"][0]["data"], [float(other), largest])
+    for number in (too_large, f"-{too_large}", "1e999", "-1e999", "9" * 400):
+        assert post(number) == {"error": f"input 'x': a value is out of range for {datatype}"}
+
+
+def test_the_word_infinity_in_a_string_stays(client):
+    request = {"inputs": [tensor("x", [1, 1], "BYTES", ["-Infinity"])]}
+    (y,) = client.post("/v2/models/BYTES/infer", json=request).json()["outputs"]
+    assert y["data"] == ["-Infinity"]
+
+
 def test_any_nonzero_byte_is_true(client):
     request = {"inputs": [binary_tensor("BOOL", [1, 2], 2)]}
     request["parameters"] = {"binary_data_output": True}
@@ -232,6 +259,16 @@ def test_a_failing_plugin_answers_500_and_is_logged(caplog):
     assert "the driver gave up" in caplog.text
 
 
+def test_an_unforeseen_failure_answers_json(served, monkeypatch):
+    def encode_response(*args):
+        raise MemoryError
+
+    monkeypatch.setattr(protocol, "encode_response", encode_response)
+    response = TestClient(create_app(served), raise_server_exceptions=False).post(INFER, json=GOOD)
+    assert response.status_code == 500
+    assert "MemoryError" in response.json()["error"]
+
+
 def async_client(served, **options):
     transport = httpx.ASGITransport(create_app(served, **options))
     return httpx.AsyncClient(transport=transport, base_url="http://test")
@@ -284,7 +321,7 @@ async def test_bodies_held_at_once_are_bounded(served):
 
 @pytest.mark.anyio
 async def test_a_stalled_upload_answers_408(served, monkeypatch):
-    monkeypatch.setattr(bodies, "SILENCE_SECONDS", 0.01)
+    monkeypatch.setattr(budget, "PATIENCE_SECONDS", 0.01)
 
     async def chunks():
         yield b"{"
@@ -292,6 +329,24 @@ async def test_a_stalled_upload_answers_408(served, monkeypatch):
 
     async with async_client(served) as client:
         assert (await client.post(INFER, content=chunks())).status_code == 408
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("first", "later", "status"),
+    [(0, 1, 200), (budget.STEP_BYTES, 1, 408), (0, budget.STEP_BYTES, 200)],
+)
+async def test_a_large_upload_may_not_trickle(served, monkeypatch, first, later, status):
+    monkeypatch.setattr(budget, "PATIENCE_SECONDS", 0.2)
+
+    async def chunks():
+        yield json.dumps(GOOD).encode().ljust(first)
+        for _ in range(15):
+            await anyio.sleep(0.02)  # the pace is what is tested
+            yield b" " * later
+
+    async with async_client(served) as client:
+        assert (await client.post(INFER, content=chunks())).status_code == status
 
 
 @pytest.mark.anyio
