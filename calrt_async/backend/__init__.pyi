@@ -7,6 +7,7 @@ from calrt_async.backend.npu.ledger import SimulatorStats as SimulatorStats
 from calrt_async.backend.npu.link import Link as Link
 from calrt_async.backend.npu.plugin import NpuBackend as NpuBackend
 from calrt_async.backend.npu.settings import NpuSettings as NpuSettings
+from calrt_async.backend.npu.simulated_device import SimulatedDevice as SimulatedDevice
 from calrt_async.backend.npu.simulator import Simulator as Simulator
 from calrt_async.backend.npu.workspace import ConfiguredModel as ConfiguredModel
 from calrt_async.backend.settings import parse_settings as parse_settings

@@ -69,6 +69,8 @@ MEMBERS = {
         "Program": "close inputs measure outputs weights",
         "Request": "inputs modelled_time not_before on_cancel on_step seat transfer_time",
         "Seat": "raise_if_cancelled",
+        "SimulatedDevice": """__init__ admit admit_allocation faults lose_memory name power_cycle
+            record_copy record_request require_power reset""",
         "Simulator": f"__init__ {_SIMULATOR}",
         "SimulatorStats": """bytes_to_device bytes_to_host faults modelled_compute_time
             modelled_download_time modelled_pipelined_time modelled_upload_time requests""",
@@ -107,5 +109,5 @@ CONTROLS = {
     "emu": f"capture {_SIMULATOR}",
     "pcie_sim": _SIMULATOR,
     "usb_sim": _SIMULATOR,
-    "zynqmp": "profile trace",
+    "zynqmp": f"profile trace {_SIMULATOR}",
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -11,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from calrt_async.backend.memory import DeviceMemory
-from calrt_async.backend.npu.ledger import Ledger
 from calrt_async.backend.npu.link import Link
 from calrt_async.backend.npu.roofline import Roofline
 from calrt_async.backend.npu.settings import MEBIBYTE, NpuSettings
-from calrt_async.backend.npu.simulator import LOOSE_CONNECTOR, NpuFaults, Simulator
+from calrt_async.backend.npu.simulated_device import SimulatedDevice
+from calrt_async.backend.npu.simulator import Simulator
 from calrt_async.backend.npu.workspace import ConfiguredModel, Workspace
 from calrt_async.backend.types import DeviceTensor, MemoryUsage
 from calrt_async.engine.pool import ExecutorPool
 from calrt_async.engine.program import compile_graph
-from calrt_async.errors import DeviceError, DeviceLostError, DeviceMemoryError
+from calrt_async.errors import DeviceMemoryError
 from calrt_async.planning.plan import Work
 
 if TYPE_CHECKING:
@@ -28,34 +27,28 @@ if TYPE_CHECKING:
     from calrt_async.core.graph import ModelSource
 
 
-class Npu:
+class Npu(SimulatedDevice):
     """One simulated device. `NpuBackend` passes the hooks on to these methods."""
 
     def __init__(
         self, info: DeviceInfo, settings: NpuSettings, host: Host, link: type[Link] = Link
     ) -> None:
-        self.name = info.name
+        super().__init__(
+            info.name, host, watchdog=settings.watchdog, pace=settings.pace, overlap=settings.slots
+        )
         self.memory = DeviceMemory(self.name, settings.memory_mb * MEBIBYTE)
-        self.faults = NpuFaults()
         self.simulator = Simulator(self)
-        self._plugged = True
         self._settings = settings
-        self._host = host
         self._link = link(self.name, settings, self.faults.corrupt)
-        self._plug_lock = threading.RLock()
-        self._power_cycle = 0
+        self.half_duplex = self._link.half_duplex
         self._models: set[ConfiguredModel] = set()
         self.reset()
 
-    # Power and plug
+    # Power
 
     def reset(self) -> None:
-        self._require_power(self._power_cycle)
-        self.lose_memory(keep_peak=False)
+        super().reset()
         self.set_power_mode("balance")
-        self.ledger = Ledger(self._settings.slots, half_duplex=self._link.half_duplex)
-        for fault in self.faults.by_name().values():
-            fault.count = 0
 
     def close(self) -> None:
         self.lose_memory()
@@ -63,40 +56,19 @@ class Npu:
     def set_power_mode(self, mode: PowerMode) -> None:
         self._roofline = Roofline(self._settings, mode)
 
-    def is_plugged(self) -> bool:
-        with self._plug_lock:  # so that a loose connector is never seen half-way
-            return self._plugged
-
-    def unplug(self) -> None:
-        with self._plug_lock:
-            if self._plugged:
-                self._plugged = False
-                self.lose_memory()
-                self._host.device_lost()
-
-    def replug(self) -> None:
-        with self._plug_lock:
-            if not self._plugged:
-                self._plugged = True
-                self._host.device_returned()
-
     def lose_memory(self, *, keep_peak: bool = True) -> None:
-        self._power_cycle += 1
+        super().lose_memory(keep_peak=keep_peak)
         self.memory.clear(keep_peak=keep_peak)
-
-    def _require_power(self, since: int) -> None:
-        if since != self._power_cycle or not self._plugged:
-            raise DeviceLostError(f"{self.name} was unplugged")
 
     # Memory
 
     def allocate(self, nbytes: int) -> int:
-        self._inject_memory_fault()
+        self.admit_allocation()
         return self.reserve(nbytes)
 
     def reserve(self, nbytes: int) -> int:
         """Allocate, if need be at the cost of the workspaces that no request is using."""
-        self._require_power(self._power_cycle)
+        self.require_power()
         try:
             return self.memory.allocate(nbytes)
         except DeviceMemoryError:
@@ -109,7 +81,7 @@ class Npu:
 
     def memory_usage(self) -> MemoryUsage:
         """Idle workspaces do not count as used: whoever needs their room gets it."""
-        models = [model for model in list(self._models) if model.power_cycle == self._power_cycle]
+        models = [model for model in list(self._models) if model.power_cycle == self.power_cycle]
         idle = sum(each.reserved_bytes for model in models for each in list(model.workspaces.idle))
         usage = self.memory.usage()
         return MemoryUsage(max(usage.used - idle, 0), usage.peak)
@@ -121,22 +93,22 @@ class Npu:
         self._copy(self.memory.view(address, offset, out.nbytes), out, to_device=False)
 
     def _copy(self, source: np.ndarray, target: np.ndarray, *, to_device: bool) -> None:
-        power_cycle = self._power_cycle
+        power_cycle = self.power_cycle
         seconds = self._link.transfer([source], [target], source.nbytes, to_device)
-        self._require_power(power_cycle)
-        self.ledger.add_copy(source.nbytes, seconds, to_device)
+        self.require_power(since=power_cycle)
+        self.record_copy(nbytes=source.nbytes, seconds=seconds, to_device=to_device)
 
     # Models
 
     def configure(self, source: ModelSource, options: LoadOptions) -> ConfiguredModel:
-        power_cycle = self._power_cycle
-        self._require_power(power_cycle)
+        power_cycle = self.power_cycle
+        self.require_power(since=power_cycle)
         program = compile_graph(source.graph, operators=options.operators, disable=options.disable)
         address = None
         try:
             address = self.allocate(program.weights.nbytes)
             self.copy_to_device(address, 0, program.weights)
-            self._require_power(power_cycle)
+            self.require_power(since=power_cycle)
         except BaseException:
             if address is not None:
                 self.free(address)
@@ -168,7 +140,7 @@ class Npu:
     ) -> Sequence[Any]:
         """Upload, compute and download; with `into`, leave the outputs in those device tensors."""
         arrival = time.monotonic()
-        stall = self._admit(model, request)
+        stall = self.admit(request, since=model.power_cycle)
         workspace = model.workspaces.take()
         try:
             started = time.perf_counter()
@@ -189,15 +161,14 @@ class Npu:
             request.transfer_time = uploaded - started + time.perf_counter() - computed
         finally:
             model.workspaces.give_back(workspace)
-        self._require_power(model.power_cycle)
-
-        compute += stall
-        request.modelled_time = upload + compute + download
-        self.ledger.add_request(bytes_in, bytes_out, upload, compute, download)
-        if self._settings.pace:
-            request.not_before = self.ledger.pace(arrival, upload, compute, download)
-        elif stall:
-            request.not_before = time.monotonic() + stall
+        self.require_power(since=model.power_cycle)
+        self.record_request(
+            request,
+            arrival=arrival,
+            stall=stall,
+            nbytes=(bytes_in, bytes_out),
+            seconds=(upload, compute, download),
+        )
         return _replace_arrays(outputs, received)
 
     def compute(
@@ -226,31 +197,6 @@ class Npu:
             else x
             for x in values
         ]
-
-    def _admit(self, model: ConfiguredModel, request: Request) -> float:
-        """Raise the fault that strikes this request, or return for how long it stalls."""
-        self._require_power(model.power_cycle)
-        faults = self.faults
-        if not (faults.unplug.armed or faults.stall.armed or faults.exhaust_memory.armed):
-            return 0.0
-        if severity := faults.unplug.strike():
-            with self._plug_lock:
-                # If the plug was pulled meanwhile, a loose connector must not put it back.
-                self._require_power(model.power_cycle)
-                self.unplug()
-                if severity == LOOSE_CONNECTOR:
-                    self.replug()
-            self._require_power(model.power_cycle)
-        self._inject_memory_fault()
-        stall, watchdog = faults.stall.strike(), self._settings.watchdog
-        if stall >= watchdog:
-            request.not_before = time.monotonic() + watchdog
-            raise DeviceError(f"{self.name} stalled: its watchdog fired after {watchdog:g} s")
-        return stall
-
-    def _inject_memory_fault(self) -> None:
-        if self.faults.exhaust_memory.strike():
-            raise DeviceMemoryError(f"{self.name} is out of memory (an injected fault)")
 
 
 def _arrays(values: Sequence[Any]) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""The account of what an NPU has done, in bytes and modelled time."""
+"""The account of what a simulated device has done, in bytes and modelled time."""
 
 import threading
 from collections.abc import Mapping

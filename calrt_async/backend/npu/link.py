@@ -1,12 +1,17 @@
-"""What lies between the host and the NPU."""
+"""What lies between the host and a simulated device."""
 
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 
 from calrt_async.backend.faults import Fault
-from calrt_async.backend.npu.settings import NpuSettings
 from calrt_async.errors import DeviceError
+
+
+class LinkSettings(Protocol):
+    @property
+    def retries(self) -> int: ...
 
 
 class Link:
@@ -14,7 +19,7 @@ class Link:
 
     half_duplex = False
 
-    def __init__(self, name: str, settings: NpuSettings, corruption: Fault) -> None:
+    def __init__(self, name: str, settings: LinkSettings, corruption: Fault) -> None:
         self.name = name
         self.retries = settings.retries
         self.corruption = corruption

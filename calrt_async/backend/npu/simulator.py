@@ -1,40 +1,11 @@
 """The controls that an application reaches as `device.simulator`."""
 
 import math
-from typing import Protocol
-
-import attrs
 
 from calrt_async.backend.faults import Fault
-from calrt_async.backend.npu.ledger import Ledger, SimulatorStats
+from calrt_async.backend.npu.ledger import SimulatorStats
+from calrt_async.backend.npu.simulated_device import LOOSE_CONNECTOR, PULLED_OUT, SimulatedDevice
 from calrt_async.core.arguments import real_number, whole_number
-
-# The severities of an unplug.
-LOOSE_CONNECTOR = 1.0
-PULLED_OUT = 2.0
-
-
-@attrs.frozen
-class NpuFaults:
-    unplug: Fault = attrs.field(factory=Fault)
-    stall: Fault = attrs.field(factory=Fault)
-    corrupt: Fault = attrs.field(factory=Fault)
-    exhaust_memory: Fault = attrs.field(factory=Fault)
-
-    def by_name(self) -> dict[str, Fault]:
-        return attrs.asdict(self, recurse=False)
-
-
-class Controlled(Protocol):
-    """What the controls need of an `Npu`."""
-
-    name: str
-    faults: NpuFaults
-    ledger: Ledger
-
-    def is_plugged(self) -> bool: ...
-    def unplug(self) -> None: ...
-    def replug(self) -> None: ...
 
 
 class Simulator:
@@ -44,24 +15,24 @@ class Simulator:
     `times=None` lasts until `clear_faults`.
     """
 
-    def __init__(self, npu: Controlled) -> None:
-        self._npu = npu
+    def __init__(self, npu: SimulatedDevice) -> None:
+        self._device = npu
         self._faults = npu.faults
 
     @property
     def plugged(self) -> bool:
-        return self._npu.is_plugged()
+        return self._device.is_plugged()
 
     def unplug(self, *, after: int | None = None) -> None:
         """Pull the device out now, or during the request that follows `after` more of them."""
         if after is None:
-            self._npu.unplug()
+            self._device.unplug()
         else:
             _script(self._faults.unplug, after, 1, PULLED_OUT)
 
     def replug(self) -> None:
         """Put the device back, empty. Loaded models configure themselves again; buffers do not."""
-        self._npu.replug()
+        self._device.replug()
 
     def stall(self, seconds: float = math.inf, *, times: int | None = 1, after: int = 0) -> None:
         """Make requests hang. One that would outlast the watchdog fails with `DeviceError`."""
@@ -102,7 +73,7 @@ class Simulator:
         }
         for kind, fault in self._faults.by_name().items():
             # Devices that are given the same seed must not all fail in step.
-            own_seed = f"{seed} {self._npu.name} {kind}"
+            own_seed = f"{seed} {self._device.name} {kind}"
             fault.randomize(rates[kind], seed=own_seed, severity=severities.get(kind, 1.0))
 
     def clear_faults(self) -> None:
@@ -112,7 +83,7 @@ class Simulator:
 
     def stats(self) -> SimulatorStats:
         counts = {kind: fault.count for kind, fault in self._faults.by_name().items()}
-        return self._npu.ledger.stats(counts)
+        return self._device.ledger.stats(counts)
 
 
 def _script(fault: Fault, after: int, times: int | None, severity: float = 1.0) -> None:

@@ -11,9 +11,8 @@ from calrt_zynqmp.settings import Settings
 if TYPE_CHECKING:
     import numpy as np
 
-    from calrt_async.backend import Graph, LoadOptions, ModelSource, Node, Request
-    from calrt_zynqmp.lowering.program import FpgaProgram
-    from calrt_zynqmp.simulator import Fpga, Simulator
+    from calrt_async.backend import Graph, Host, LoadOptions, ModelSource, Node, Request
+    from calrt_zynqmp.simulator import Fpga, FpgaSimulator, Loaded
 
 NAME = "zynqmp"
 
@@ -42,10 +41,10 @@ def calrt_discover(settings: Mapping[str, Any]) -> list[DeviceInfo]:
 
 
 @hookimpl
-def calrt_open(info: DeviceInfo, settings: Mapping[str, Any]) -> Fpga:
+def calrt_open(info: DeviceInfo, settings: Mapping[str, Any], host: Host) -> Fpga:
     from calrt_zynqmp.simulator import Fpga
 
-    return Fpga(info.name, parse_settings(Settings, settings, backend=NAME))
+    return Fpga(info.name, parse_settings(Settings, settings, backend=NAME), host)
 
 
 @hookimpl
@@ -55,16 +54,17 @@ def calrt_close(device: Fpga) -> None:
 
 @hookimpl
 def calrt_reset(device: Fpga) -> None:
-    device.driver.reset(free_memory=True)
+    device.reset()
 
 
 @hookimpl
-def calrt_simulator(device: Fpga) -> Simulator:
+def calrt_simulator(device: Fpga) -> FpgaSimulator:
     return device.simulator
 
 
 @hookimpl
 def calrt_allocate(device: Fpga, nbytes: int) -> int:
+    device.admit_allocation()
     return device.driver.malloc(nbytes)
 
 
@@ -75,16 +75,12 @@ def calrt_free(device: Fpga, address: int) -> None:
 
 @hookimpl
 def calrt_copy_to_device(device: Fpga, address: int, offset: int, data: np.ndarray) -> None:
-    with device.driver.exclusive():
-        device.driver.write(address + offset, data)
-        device.driver.flush(address + offset, data.size)
+    device.copy_to_device(address + offset, data)
 
 
 @hookimpl
 def calrt_copy_from_device(device: Fpga, address: int, offset: int, out: np.ndarray) -> None:
-    with device.driver.exclusive():
-        device.driver.invalidate(address + offset, out.size)
-        out[:] = device.driver.read(address + offset, out.dtype, out.size)
+    device.copy_from_device(address + offset, out)
 
 
 @hookimpl
@@ -100,17 +96,15 @@ def calrt_refuse_nodes(device: Fpga, graph: Graph) -> dict[Node, str]:
 
 
 @hookimpl
-def calrt_configure(device: Fpga, model: ModelSource, options: LoadOptions) -> FpgaProgram:
-    from calrt_zynqmp.lowering.program import FpgaProgram
-
-    return FpgaProgram(device.driver, model.graph, options)
+def calrt_configure(device: Fpga, model: ModelSource, options: LoadOptions) -> Loaded:
+    return device.configure(model.graph, options)
 
 
 @hookimpl
-def calrt_release(configured: FpgaProgram) -> None:
-    configured.release()
+def calrt_release(configured: Loaded) -> None:
+    configured.program.release()
 
 
 @hookimpl
-def calrt_infer(device: Fpga, configured: FpgaProgram, request: Request) -> list[np.ndarray]:
+def calrt_infer(device: Fpga, configured: Loaded, request: Request) -> list[np.ndarray]:
     return device.infer(configured, request)

@@ -19,3 +19,5 @@ class Settings(BoardSettings):
     count: int = setting(1, minimum=0, maximum=64)
     slots: int = setting(1, minimum=1, maximum=64)
     pace: bool = setting(False)
+    watchdog: float = setting(2.0, minimum=1e-3, maximum=86400)
+    retries: int = setting(3, minimum=0, maximum=100)

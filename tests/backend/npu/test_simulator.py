@@ -18,7 +18,7 @@ from tests.support.simulators import (
 )
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=[*BACKENDS, "zynqmp"])
 def backend(request):
     return request.param
 
@@ -39,8 +39,15 @@ def simulator(runtime, model, backend):
     return runtime.device(backend).simulator
 
 
+def assert_right(outputs, x):
+    if outputs.device.startswith("zynqmp"):  # it multiplies in int8
+        np.testing.assert_allclose(outputs["y"], np.maximum(x @ WEIGHTS, 0), atol=0.2)
+    else:
+        assert_dense(outputs["y"], x)
+
+
 def assert_works(model):
-    assert_dense(model.infer_sync(rows(0), timeout=60)["y"], rows(0))
+    assert_right(model.infer_sync(rows(0), timeout=60), rows(0))
 
 
 @pytest.mark.asyncio
@@ -63,7 +70,7 @@ async def test_device_loss_gives_three_catchable_errors_and_the_model_works_afte
         assert device.lost and not device.simulator.plugged
 
         device.simulator.replug()
-        assert_dense((await model.infer(rows(4)))["y"], rows(4))
+        assert_right(await model.infer(rows(4)), rows(4))
         assert device.memory().used == loaded
 
 
@@ -79,7 +86,7 @@ async def test_device_loss_in_a_pool_fails_over(backend):
         results = await asyncio.gather(*futures)
     for seed, outputs in enumerate(results):
         assert outputs.device == f"{backend}:1"
-        assert_dense(outputs["y"], rows(seed))
+        assert_right(outputs, rows(seed))
 
 
 def test_a_scripted_unplug_strikes_the_chosen_request(runtime, backend, model, simulator):
@@ -118,10 +125,11 @@ def test_a_short_stall_delays_and_a_long_one_trips_the_watchdog(model, simulator
     assert_works(model)
 
 
-def test_a_stall_holds_no_thread_and_ends_with_an_unplug():
-    with calrt.Runtime(threads=1, options={"usb_sim": {"watchdog": 3600}}) as runtime:
-        model = runtime.load_sync(dense_model(), device="usb_sim")
-        simulator = runtime.device("usb_sim").simulator
+@pytest.mark.parametrize("backend", ["usb_sim", "zynqmp"])
+def test_a_stall_holds_no_thread_and_ends_with_an_unplug(backend):
+    with calrt.Runtime(threads=1, options={backend: {"watchdog": 3600, "slots": 2}}) as runtime:
+        model = runtime.load_sync(dense_model(), device=backend)
+        simulator = runtime.device(backend).simulator
         simulator.stall()
         stalled = model.submit(rows(1))
         assert_works(model)
@@ -133,7 +141,7 @@ def test_a_stall_holds_no_thread_and_ends_with_an_unplug():
 def test_corrupt_transfers_are_retried_a_bounded_number_of_times(model, simulator):
     simulator.corrupt(times=3)
     assert_works(model)
-    simulator.corrupt(times=3, after=1)  # the download this time
+    simulator.corrupt(times=3, after=1)  # the second transfer this time
     assert_works(model)
     simulator.corrupt(times=4)
     with pytest.raises(calrt.DeviceError, match="still corrupt after 3 retries"):
@@ -159,11 +167,12 @@ def test_exhausted_memory_fails_only_the_request_that_it_strikes(model, simulato
     assert_works(model)
 
 
-def test_a_seed_repeats_its_faults():
+@pytest.mark.parametrize("backend", ["usb_sim", "zynqmp"])
+def test_a_seed_repeats_its_faults(backend):
     def failures(seed):
-        with runtime_with("usb_sim") as runtime:
-            model = runtime.load_sync(dense_model(), device="usb_sim")
-            simulator = runtime.device("usb_sim").simulator
+        with runtime_with(backend) as runtime:
+            model = runtime.load_sync(dense_model(), device=backend)
+            simulator = runtime.device(backend).simulator
             simulator.randomize(seed=seed, corrupt=0.5, exhaust_memory=0.1)
             return [type(model.submit(rows(0)).exception()) for _ in range(60)]
 

@@ -31,6 +31,10 @@ class Allocations(AbstractContextManager):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def nbytes(self) -> int:
+        return sum(map(self.driver.memory_size, self._addresses))
+
     def close(self) -> None:
         while self._addresses:
             self.driver.free(self._addresses.pop())

@@ -65,16 +65,24 @@ class FpgaProgram:
             self._weights = undo.enter_context(Allocations(driver))
             for layer in self._layers:
                 layer.load(self._weights)
+            self.weight_bytes = self._weights.nbytes
             self._warm_up()
             undo.pop_all()
 
     def release(self) -> None:
         self._weights.close()
 
-    def run(self, inputs: Sequence[np.ndarray], seat: Seat, on_layer: OnLayer) -> list[np.ndarray]:
+    def run(
+        self,
+        inputs: Sequence[np.ndarray],
+        seat: Seat,
+        on_layer: OnLayer,
+        count_replays: Callable[[], int],
+    ) -> list[np.ndarray]:
+        """`count_replays` says, before each transfer, how often it has to be made again."""
         arrays = {info.name: x for info, x in zip(self._graph.inputs, inputs, strict=True)}
         shapes = self._shapes_for(tuple(x.shape for x in inputs))
-        run = _Run(self._driver, arrays, shapes, seat, on_layer)
+        run = _Run(self._driver, arrays, shapes, seat, on_layer, count_replays)
         try:
             for layer in self._layers:
                 run.execute(layer)
@@ -105,7 +113,7 @@ class FpgaProgram:
             ]
             zeros.append(np.broadcast_to(np.float32(0), shape))
         with suppress(InputError):  # the dynamic sizes were only a guess
-            self.run(zeros, Seat(), lambda *_: None)
+            self.run(zeros, Seat(), lambda *_: None, lambda: 0)
 
 
 class _Run:
@@ -116,12 +124,14 @@ class _Run:
         shapes: Mapping[str, Shape],
         seat: Seat,
         on_layer: OnLayer,
+        count_replays: Callable[[], int],
     ) -> None:
         self._driver = driver
         self._inputs = inputs
         self._shapes = shapes
         self._seat = seat
         self._on_layer = on_layer
+        self._count_replays = count_replays
         self._owners: dict[str, Allocations] = {}
         self._forms: dict[str, list[MapBatch]] = {}
         """For each value, the tensor that was computed and then any other forms of it."""
@@ -186,13 +196,12 @@ class _Run:
         commands = macs = elements = cycles = 0
         for index in range(count):
             self._seat.raise_if_cancelled()
+            replays = self._count_replays() if op_type in (UPLOAD, DOWNLOAD) else 0
             # Flags and registers belong to the whole device, so no other request may come between.
-            with (
-                driver.exclusive(seat=self._seat),
-                driver.trace() as calls,
-                Allocations(driver) as scratch,
-            ):
-                work(scratch, index)
+            with driver.exclusive(seat=self._seat), driver.trace() as calls:
+                for _ in range(1 + replays):
+                    with Allocations(driver) as scratch:
+                        work(scratch, index)
             for call in calls:
                 commands += call.cost.commands
                 macs += call.cost.macs
