@@ -1,10 +1,10 @@
 """Calbin: one file that holds several named, compiled models with their weights."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 
@@ -16,6 +16,9 @@ from calrt_async.errors import InputError
 from calrt_async.formats.calbin_file import CalbinReader, check_csrs, write_calbin
 from calrt_async.formats.sources import read_model
 from calrt_async.ops.base import Operator
+
+if TYPE_CHECKING:
+    from calrt_async.devices.buffers.buffer import InputBuffer, OutputBuffer
 
 
 class Calbin(CalbinReader):
@@ -69,6 +72,26 @@ class Calbin(CalbinReader):
     def info(self, name: str | None = None) -> ModelInfo:
         """Describe a model. A calbin of one model needs no `name`."""
         return describe_model(self.read(name))
+
+    def input_buffer(
+        self, name: str | None = None, *, shapes: Mapping[str, Sequence[int]] | None = None
+    ) -> "InputBuffer":
+        """Reserve host memory for a model's inputs, which needs no runtime or device yet.
+
+        The buffer serves that model on any device. Each request copies it there.
+        """
+        from calrt_async.devices.buffers.buffer import InputBuffer
+        from calrt_async.devices.buffers.host import OnHost
+
+        return InputBuffer(OnHost(self.read(name)), shapes)
+
+    def output_buffer(
+        self, inputs: "InputBuffer", *, shapes: Mapping[str, Sequence[int]] | None = None
+    ) -> "OutputBuffer":
+        """Reserve memory for the outputs that `inputs` lead to, in the same place."""
+        from calrt_async.devices.buffers.buffer import OutputBuffer
+
+        return OutputBuffer(inputs, shapes)
 
     def verify(self) -> None:
         """Check every model now, and not when it is loaded."""

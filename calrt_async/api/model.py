@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from calrt_async.api.model_info import ModelInfo
     from calrt_async.core.tensors import TensorInfo
     from calrt_async.devices.buffers.buffer import InputBuffer, OutputBuffer
+    from calrt_async.devices.deployment import Deployment
     from calrt_async.devices.placement import Placement
     from calrt_async.scheduler.outputs import Outputs
     from calrt_async.scheduler.stats import Stats
@@ -45,9 +46,11 @@ class Model:
         self._dispatcher = supervisor.dispatcher
         self._queues = queues
         self._queue = queues.main
-        self._deployments = list(queues.main.pool.values())
         self._source = self._deployments[0].source
         self._check = InputChecker(self.inputs).check
+        self._first_placement = next(
+            x.placement for x in self._deployments if x.placement is not None
+        )
         self._last_compute = 0.0
         when_dropped(self, partial(supervisor.unload, queues))
 
@@ -73,17 +76,22 @@ class Model:
         """Where the model came from, and how much memory it needs."""
         from calrt_async.api.model_info import describe_model
 
-        usable = [each for each in self._deployments if not each.device.lost]
+        usable = [
+            each
+            for each in self._deployments
+            if each.placement is not None and not each.device.lost
+        ]
         return describe_model(self._source, (usable or self._deployments)[0].activation_bytes)
 
     @property
     def placement(self) -> Placement:
         """Where each node runs and why, on the first of its devices."""
-        return next(each.placement for each in self._deployments if each.placement is not None)
+        known = (each.placement for each in self._deployments if each.placement is not None)
+        return next(known, self._first_placement)
 
     @property
     def closed(self) -> bool:
-        return self._queues.closed is not None
+        return self._queue.closed is not None
 
     @property
     def ready(self) -> bool:
@@ -93,7 +101,7 @@ class Model:
     @property
     def queue_full(self) -> bool:
         """Whether `submit` would raise `QueueFullError` now."""
-        return self._queue.size >= self._queues.capacity
+        return self._queue.size >= self._queue.capacity
 
     async def infer(self, inputs: Any, *, priority: float = 0) -> Outputs:
         """Run one request, waiting for room if the queue is full. Higher priorities go first.
@@ -133,8 +141,7 @@ class Model:
         outputs = self._dispatcher.run_brief(self._queue, values)
         if outputs is not None:
             return outputs
-        future = self._dispatcher.submit(Job(self._queue, values, priority), wait=True)
-        return result_or_cancel(future, timeout)
+        return self._dispatcher.run_blocking(Job(self._queue, values, priority), timeout)
 
     def submit(self, inputs: Any, *, priority: float = 0) -> Future[Outputs]:
         """Queue one request and return at once, or raise `QueueFullError`.
@@ -225,6 +232,10 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.name!r} on {', '.join(self.devices)}{' (closed)' * self.closed}>"
 
+    @property
+    def _deployments(self) -> list[Deployment]:
+        return list(self._queue.pool.values())
+
     def _submit_item(self, priority: float, inputs: Any) -> Future[Outputs]:
         # Copied even if the queue is full: a source may well fill the same array again.
         job = Job(self._queue, snapshot(self._check(inputs)), priority)
@@ -234,18 +245,7 @@ class Model:
     def _submit_buffers(
         self, inputs: InputBuffer, outputs: OutputBuffer, priority: float, *, wait: bool
     ) -> Future[Outputs]:
-        from calrt_async.devices.buffers.buffer import BufferJob
+        from calrt_async.api.buffer_requests import submit_buffers
 
-        self._dispatcher.check_open(self._queue)
-        buffers = BufferJob(inputs, outputs)
-        try:
-            queue = self._queues.pinned.get(buffers.deployment)
-            if queue is None:
-                raise InputError(f"the buffers belong to another model than {self.name!r}")
-            job = Job(queue, buffers.inputs, finite_number("priority", priority))
-            job.buffers, job.copied = buffers, True
-            job.generation = buffers.deployment.device.generation
-            return self._dispatcher.submit(job, wait=wait)
-        except BaseException:
-            buffers.finish()
-            raise
+        priority = finite_number("priority", priority)
+        return submit_buffers(self._dispatcher, self._queues, inputs, outputs, priority, wait=wait)

@@ -21,7 +21,8 @@ from calrt_async.errors import InputError
 from calrt_async.formats.files import atomic_writer
 from calrt_async.scheduler.batching import Batching
 from calrt_async.scheduler.future import result_or_cancel
-from calrt_async.scheduler.supervisor import GRACE, Supervisor, when_dropped
+from calrt_async.scheduler.queues import QueueOptions
+from calrt_async.scheduler.supervisor import PATIENCE, Supervisor, when_dropped
 from calrt_async.scheduler.tracing import Trace
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class LoadArguments(TypedDict, total=False):
     queue_size: int
     max_batch: int | None
     max_wait: float
+    grace_period: float
     strict: bool
     disable: Collection[str]
     expose: Collection[str] | bool
@@ -88,9 +90,10 @@ class Runtime:
         )
         if options:
             self._manager.catalog()  # Bad settings should fail here, and not at the first load.
-        self._supervisor = Supervisor(self._threads, self._manager.close)
-        self._manager.on_open = self._supervisor.add_device
-        self._devices: weakref.WeakValueDictionary[str, Device] = weakref.WeakValueDictionary()
+        self._supervisor = Supervisor(self._threads, self._manager)
+        self._devices: weakref.WeakValueDictionary[object, Device] = weakref.WeakValueDictionary()
+        self._configured: set[Device] = set()
+        """Devices that hold models, and so have to last as long as the runtime."""
         when_dropped(self, self._supervisor.close)
 
     @property
@@ -122,7 +125,9 @@ class Runtime:
         """Open the first device of this name or backend, type and path; else the default one."""
         self._supervisor.check_open()
         device = self._manager.open(self._manager.catalog().find(name, type, path))
-        return self._devices.setdefault(device.name, Device(device, self._supervisor, self._load))
+        return self._devices.setdefault(
+            device, Device(device, self._supervisor, self._load, self._configured)
+        )
 
     async def load(self, source: Any, **options: Unpack[LoadArguments]) -> Model:
         """Read and compile a model, off the event loop, and put it on its devices.
@@ -135,6 +140,8 @@ class Runtime:
             max_batch: Merge concurrent requests into batches of up to this many rows. Raises
                 `UnsupportedError`, with the reason, if that could change an answer.
             max_wait: The seconds that a request waits for a batch to fill; 0.002 by default.
+            grace_period: The seconds for which requests wait for a lost device to return, if the
+                model has no other; 0.5 by default.
             strict: Refuse a model of which some nodes would fall back to the host.
             disable: Compiler optimisations to leave out.
             expose: Intermediate tensors to return as further outputs, or True for all.
@@ -156,16 +163,16 @@ class Runtime:
         The file is written even if the block raises, since that is when a trace is most wanted.
         """
         self._supervisor.check_open()
-        dispatcher = self._supervisor.dispatcher
-        if dispatcher.trace is not None:
+        outcomes = self._supervisor.dispatcher.outcomes
+        if outcomes.trace is not None:
             raise InputError("the runtime is being traced already")
         if path is not None and not Path(path).parent.is_dir():
             raise InputError(f"cannot write {str(path)!r}: its folder does not exist")
-        trace = dispatcher.trace = Trace()
+        trace = outcomes.trace = Trace()
         try:
             yield trace
         finally:
-            dispatcher.trace = None
+            outcomes.trace = None
             if path is not None:
                 with atomic_writer(Path(path)) as file:
                     trace._write(file)
@@ -174,7 +181,7 @@ class Runtime:
         """Finish or `cancel` the accepted requests, and release everything. Ctrl-C cancels."""
         closing = self._supervisor.close(cancel=cancel)
         try:
-            closing.result(GRACE if cancel else None)
+            closing.result(PATIENCE if cancel else None)
         except TimeoutError:
             log.info("the runtime goes on closing in the background")
         except BaseException:
@@ -188,7 +195,7 @@ class Runtime:
             import anyio
 
             # Shielded, so that a cancelled scope neither skips this nor hides the user's exception.
-            with anyio.move_on_after(GRACE, shield=True):
+            with anyio.move_on_after(PATIENCE, shield=True):
                 await closing
             return
         try:
@@ -229,6 +236,7 @@ class Runtime:
         queue_size: int = 1024,
         max_batch: int | None = None,
         max_wait: float = 0.002,
+        grace_period: float = 0.5,
         strict: bool = False,
         disable: Collection[str] = (),
         expose: Collection[str] | bool = (),
@@ -239,6 +247,7 @@ class Runtime:
         queue_size = whole_number("queue_size", queue_size)
         max_batch = 1 if max_batch is None else whole_number("max_batch", max_batch)
         max_wait = finite_number("max_wait", max_wait, least=0)
+        grace_period = finite_number("grace_period", grace_period, least=0)
         devices = self._manager.catalog().select(device)
         model = self._manager.read(source, name, expose)
         batching = None
@@ -248,7 +257,8 @@ class Runtime:
             independence = RowIndependence(model.graph, self._manager.operators())
             batching = Batching(max_batch, max_wait, independence)
         deployments = self._manager.deploy(model, devices, disable=disable, strict=strict)
-        queues = self._supervisor.add_model(model.name, deployments, queue_size, batching)
+        options = QueueOptions(capacity=queue_size, batching=batching, grace_period=grace_period)
+        queues = self._supervisor.add_model(model.name, deployments, options)
         loaded = Model(self, self._supervisor, queues)
         log.info("loaded %r in %.2f s", loaded, time.perf_counter() - start)
         return loaded

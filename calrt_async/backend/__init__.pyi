@@ -2,6 +2,7 @@ from calrt_async.backend.clock import Pipeline as Pipeline
 from calrt_async.backend.faults import Fault as Fault
 from calrt_async.backend.hookspecs import hookimpl as hookimpl
 from calrt_async.backend.memory import DeviceMemory as DeviceMemory
+from calrt_async.backend.npu.async_plugin import AsyncNpuBackend as AsyncNpuBackend
 from calrt_async.backend.npu.chip import Npu as Npu
 from calrt_async.backend.npu.ledger import SimulatorStats as SimulatorStats
 from calrt_async.backend.npu.link import Link as Link

@@ -1,9 +1,9 @@
 """The hooks that a backend plugin implements. docs/hooks.md is the reference.
 
 Hooks are synchronous and may take fewer arguments than listed here. `calrt_backend`,
-`calrt_discover`, `calrt_open`, `calrt_configure` and `calrt_infer` are required. Every hook that
-takes `device` goes only to the plugin that opened it; `device` and `configured` are whatever that
-plugin returned. Hooks may be called from several threads at once.
+`calrt_discover`, `calrt_open`, `calrt_configure` and either `calrt_infer` or `calrt_submit` are
+required. Every hook that takes `device` goes only to the plugin that opened it; `device` and
+`configured` are whatever that plugin returned. Hooks may be called from several threads at once.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     import numpy as np
 
     from calrt_async.backend.types import (
@@ -63,7 +65,10 @@ def calrt_close(device: Any) -> None:
 
 @hookspec(firstresult=True)
 def calrt_reset(device: Any) -> None:
-    """Return a device to its power-on state. No request is running; models have been released."""
+    """Return a device to its power-on state. No request is running; models have been released.
+
+    The exception is a device that sits on submitted requests: it is reset first, to stop them.
+    """
 
 
 @hookspec(firstresult=True)
@@ -133,13 +138,25 @@ def calrt_infer(device: Any, configured: Any, request: Request) -> Sequence[Any]
 
 
 @hookspec(firstresult=True)
+def calrt_submit(device: Any, configured: Any, request: Request) -> Future[Sequence[Any]]:
+    """Start one request on a device that completes by itself, and return a future of its outputs.
+
+    Settle it from any thread, and only once the device has let go of the request: its slot, inputs
+    and buffers are kept until then, even if it is cancelled. The core never cancels the future
+    itself. It tells through `request.on_cancel` and `request.seat`.
+    """
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
 def calrt_infer_resident(
     device: Any, configured: Any, request: Request, outputs: Sequence[Any]
-) -> None:
+) -> Future[None] | None:
     """Run one request between tensors in device memory, with no host copies.
 
     `request.inputs` holds a `DeviceTensor` for each input, or an array for one set as a CSR.
-    `outputs` holds a `DeviceTensor` to fill for each output.
+    `outputs` holds a `DeviceTensor` to fill for each output. A backend with `calrt_submit` may
+    return a future, by the same rules.
     """
 
 

@@ -99,5 +99,9 @@ class Request(Protocol):
     not_before: float | None
     """A `time.monotonic()` until which the core holds back the result or error, threadlessly."""
 
-    def on_cancel(self, callback: Callable[[], None]) -> AbstractContextManager[None]:
-        """Within the block, a cancellation calls `callback` from the cancelling thread."""
+    def on_cancel(self, callback: Callable[[], object]) -> AbstractContextManager[None]:
+        """Have a cancellation call `callback`, once, from the cancelling thread.
+
+        That holds until the end of the `with` block if there is one, and otherwise until the
+        future of `calrt_submit` settles.
+        """

@@ -68,6 +68,16 @@ def _as_node(call: Call) -> Node:
     )
 
 
+def output_types(
+    graph: Graph, inputs: Sequence[TensorType], operators: OperatorRegistry | None = None
+) -> list[TensorType] | None:
+    """The outputs' types for these inputs, or None if they depend on the data."""
+    types = propagate_types(graph, inputs, operators)
+    if any(info.name not in types for info in graph.outputs):
+        return None
+    return [types[info.name] for info in graph.outputs]
+
+
 def propagate_types(
     graph: Graph, inputs: Sequence[TensorType], operators: OperatorRegistry | None = None
 ) -> dict[str, TensorType]:

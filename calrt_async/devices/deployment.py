@@ -8,18 +8,19 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from calrt_async.devices.buffers import staging
 from calrt_async.devices.device_part import DevicePart
 from calrt_async.devices.open_device import OpenDevice, logging_failure
 from calrt_async.devices.output_checks import OutputChecker
 from calrt_async.devices.placement import Placement
+from calrt_async.devices.request import Need, Pausing, RunningRequest
 from calrt_async.errors import CalrtError, ClosedError
 
 if TYPE_CHECKING:
-    from calrt_async.backend.types import LoadOptions
+    from calrt_async.backend.types import DeviceTensor, LoadOptions
     from calrt_async.core.graph import ModelSource
     from calrt_async.core.tensors import TensorType
     from calrt_async.devices.fallback.split_model import SplitModel
-    from calrt_async.devices.request import RunningRequest
 
 log = logging.getLogger(__name__)
 
@@ -63,13 +64,22 @@ class Deployment:
                 log.debug("a brief request on %s failed", self.device.name, exc_info=True)
                 return None
 
-    def infer(self, request: RunningRequest) -> dict[str, Any]:
+    def infer(self, request: RunningRequest) -> Pausing[dict[str, Any]]:
         inputs = request.inputs
-        runner = self._runner or self._ready()
-        return self._outputs.check(runner.infer(request), inputs)
+        results = yield from (self._runner or self._ready()).infer(request)
+        return self._outputs.check(results, inputs)
 
-    def infer_resident(self, request: RunningRequest, outputs: Sequence[Any]) -> None:
-        self._ready().infer_resident(request, outputs)
+    def infer_resident(
+        self, request: RunningRequest, outputs: Sequence[DeviceTensor]
+    ) -> Pausing[None]:
+        runner = self._ready()
+        if type(runner) is DevicePart and self.device.hooks.infer_resident is not None:
+            yield from runner.infer(request, outputs)
+            return
+        request.inputs = staging.fetch(self.device, request.inputs)
+        results = yield from self.infer(request)
+        yield Need.WORKER
+        staging.store(self.device, results, outputs)
 
     def output_types(self, inputs: Sequence[TensorType]) -> Sequence[TensorType] | None:
         with self.device.in_use(), self._lock:

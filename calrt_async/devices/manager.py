@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from calrt_async.errors import CalrtError, ClosedError, DeviceLostError, InputError
+from calrt_async.errors import CalrtError, ClosedError, DeviceError, DeviceMemoryError, InputError
 
 if TYPE_CHECKING:
     from calrt_async.backend.types import DeviceInfo
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from calrt_async.devices.open_device import OpenDevice
     from calrt_async.ops.base import Operator
     from calrt_async.ops.registry import OperatorRegistry
+
+log = logging.getLogger(__name__)
 
 
 class DeviceManager:
@@ -103,7 +106,10 @@ class DeviceManager:
         disable: Collection[str],
         strict: bool,
     ) -> list[Deployment]:
-        """Put a model on all the devices or none. A lost one of several gets it on its return."""
+        """Put a model on all the devices or none.
+
+        Of several, one that is lost or failing gets it with a later request.
+        """
         from calrt_async.backend.types import LoadOptions
         from calrt_async.devices.deployment import Deployment
 
@@ -111,25 +117,33 @@ class DeviceManager:
         deployments = [
             Deployment(self.open(info), source, options, strict=strict) for info in devices
         ]
-        lost = 0
+        failed = 0
         try:
             for deployment in deployments:
                 try:
                     deployment.configure()
-                except DeviceLostError:
-                    lost += 1
-                    if lost == len(deployments):
+                except DeviceError as error:
+                    failed += 1
+                    if failed == len(deployments) or isinstance(error, DeviceMemoryError):
                         raise
+                    name = deployment.device.name
+                    log.warning("%s did not take %r: %r", name, source.name, str(error))
         except BaseException:
             for deployment in deployments:
                 deployment.close()
             raise
         return deployments
 
+    def release(self, device: OpenDevice) -> None:
+        """Close one device. Its next use opens it afresh."""
+        with self._open_lock:
+            self._open.pop(device.name)
+            device.close()
+
     def close(self) -> None:
         with self._open_lock:
             self._closed = True
-        for device in reversed(self._open.values()):
+        for device in reversed(list(self._open.values())):
             device.close()
 
     def _gather_operators(self) -> OperatorRegistry:

@@ -3,7 +3,8 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Protocol, get_args
 
 from calrt_async.backend.types import DeviceInfo, MemoryUsage, PowerMode
@@ -42,6 +43,8 @@ class OpenDevice:
         self.handle: Any = None
         self.power_mode: PowerMode = "balance"
         self.lost = False
+        self.lost_at = 0.0
+        """The `time.monotonic()` of its last loss."""
         self.closed = False
         self.suspensions = 0
         self.generation = 0
@@ -50,8 +53,9 @@ class OpenDevice:
         self.on_loss: Callable[[], None] = self.clear
         """Called once the device has been suspended by a loss. It must lead to a `clear`."""
         self.on_return: Callable[[], None] = lambda: None
-        self._users = 0
-        self._gate = threading.Condition()
+        self._users: set[object] = set()
+        self._gate = threading.RLock()  # Ctrl-C can strike inside a Condition's own `with`.
+        self._changed = threading.Condition(self._gate)
         self._clearing = threading.Lock()
 
     def open(self, settings: Mapping[str, Any]) -> None:
@@ -62,7 +66,7 @@ class OpenDevice:
         with self._gate:
             if self.lost or self.closed or generation not in (None, self.generation):
                 return
-            self.lost = True
+            self.lost_at, self.lost = time.monotonic(), True
             self.suspend(wipe=True)
         log.warning("%s was lost", self.name)
         self.on_loss()
@@ -77,16 +81,17 @@ class OpenDevice:
     def in_use(self) -> Iterator[None]:
         """Keep resets out for the length of the block. Does not nest, also not in a request."""
         self.check_usable()
-        with self._gate:
-            self._gate.wait_for(lambda: not self.suspensions or self.lost or self.closed)
-            self.check_usable()
-            self._users += 1
+        user = object()
         try:
+            with self._gate:
+                self._changed.wait_for(lambda: not self.suspensions or self.lost or self.closed)
+                self.check_usable()
+                self._users.add(user)
             yield
         finally:
             with self._gate:
-                self._users -= 1
-                self._gate.notify_all()
+                self._users.discard(user)
+                self._changed.notify_all()
 
     def check_usable(self) -> None:
         if self.closed:
@@ -99,27 +104,33 @@ class OpenDevice:
             self.suspensions += 1
             if wipe:
                 self.generation += 1
-            self._gate.notify_all()
+            self._changed.notify_all()
 
-    def clear(self, *, reset: bool = False) -> None:
-        """End one suspension: release every model, and perhaps reset the device itself."""
+    def clear(self, *, reset: bool = False, stuck: Collection[Occupant] = ()) -> None:
+        """End one suspension: release every model, and perhaps reset the device itself.
+
+        The device may still be reading the weights of `stuck` models, whose requests it has not let
+        go of. So a reset comes before their release, and without one they stay.
+        """
         try:
             with self._alone():
-                for deployment in list(self.deployments):
+                for deployment in self.deployments.difference(stuck):
                     deployment.release()
                 if reset and not self.closed:
                     self._reset()
+                    for deployment in stuck:
+                        deployment.release()
         finally:
             with self._gate:
                 self.suspensions -= 1
-                self._gate.notify_all()
+                self._changed.notify_all()
 
     def close(self) -> None:
         with self._gate:
             if self.closed:
                 return
             self.closed = True
-            self._gate.notify_all()
+            self._changed.notify_all()
         with self._alone():
             for deployment in list(self.deployments):
                 deployment.close()
@@ -165,7 +176,7 @@ class OpenDevice:
         # The gate is not held while hooks run, because a plugin may report a loss at any time.
         with self._clearing:
             with self._gate:
-                self._gate.wait_for(lambda: not self._users)
+                self._changed.wait_for(lambda: not self._users)
             yield
 
 

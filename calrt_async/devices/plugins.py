@@ -120,6 +120,8 @@ def _vet(plugin: object, label: str) -> str | None:
         if any(_is_async(each.function) for each in caller.get_hookimpls()):
             raise DeviceError(f"{caller.name} is async, but hooks must be synchronous")
     missing = [name for name in _REQUIRED if not bind_hook(manager, plugin, name, label)]
+    if "calrt_infer" in missing and bind_hook(manager, plugin, "calrt_submit", label):
+        missing.remove("calrt_infer")
     if backend is not None and missing:
         raise DeviceError(f"lacks the required hooks {', '.join(missing)}")
     if backend is None and len(missing) < len(_REQUIRED):

@@ -1,4 +1,4 @@
-"""Deciding what runs next, and what becomes of each request.
+"""Deciding what runs next, and moving each run through its pauses to its end.
 
 One lock guards all of the scheduler's state. No code of a plugin or an application runs under it:
 such calls are collected as `Effects` and made after it has been released.
@@ -6,6 +6,7 @@ such calls are collected as `Effects` and made after it has been released.
 
 from __future__ import annotations
 
+import concurrent.futures
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -13,23 +14,20 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from calrt_async.devices.request import snapshot
-from calrt_async.errors import CalrtError, ClosedError, DeviceLostError, QueueFullError
+from calrt_async.core.alarm import Alarm
+from calrt_async.devices.request import Need, Pause, snapshot
+from calrt_async.errors import CalrtError, ClosedError, DeviceError, DeviceLostError, QueueFullError
 from calrt_async.scheduler.future import Future
+from calrt_async.scheduler.interrupts import to_the_end
+from calrt_async.scheduler.outcomes import Effects, Outcomes
 from calrt_async.scheduler.outputs import Outputs
-from calrt_async.scheduler.queues import Job, ModelQueues, Queue, Slots
+from calrt_async.scheduler.queues import Job, Queue
 from calrt_async.scheduler.runs import Run
+from calrt_async.scheduler.slots import Slots
 from calrt_async.scheduler.stats import Meter
-from calrt_async.scheduler.threads import Alarm
-from calrt_async.scheduler.tracing import Trace
-from calrt_async.scheduler.workers import WorkerPool
-
-MAX_FAILOVERS = 8
-"""Keeps a request that itself brings devices down from going round for ever."""
+from calrt_async.scheduler.workers import Worker, WorkerPool
 
 _COUNTED_AT_ONCE = 256
-
-Effects = list[Callable[[], object]]
 
 _time_used = attrgetter("time_used")
 
@@ -38,42 +36,46 @@ class Dispatcher:
     def __init__(self, threads: int) -> None:
         self.lock = threading.Lock()
         self.workers = WorkerPool(threads, self.lock)
-        self.alarm = Alarm(self.poll)
+        self.alarm = Alarm("calrt-alarm")
+        self.outcomes = Outcomes(self._requeue)
         self.meter = Meter()
-        self.trace: Trace | None = None
         self.runs: dict[Run, None] = {}
         """All that hold a slot, in the order in which they started."""
         self._backlog: dict[Queue, None] = {}
-        self._held: dict[Run, float] = {}
+        """Every queue that has jobs, and perhaps some that no longer do."""
+        self._resumable: dict[Run, None] = {}
+        """Runs that wait for a worker again. They go first, as they hold slots and memory."""
         self._clock = 0.0
         self._progress = threading.Condition(self.lock)
         self._watchers = 0
 
     def submit(self, job: Job, *, wait: bool) -> Future[Outputs]:
         """Accept a job. With `wait`, a full queue makes it wait for room instead of raising."""
-        queue, model = job.queue, job.queue.model
-        self.check_open(queue)
-        if not job.copied and queue.size < model.capacity:
-            job.inputs, job.copied = snapshot(job.inputs), True
-        if queue.batching is not None:
-            job.batch_key, job.rows = queue.batching.classify(job.inputs)
-        effects: Effects = []
-        with self.lock:
+        queue = job.queue
+        future = job.future = Future(partial(self._withdraw, job))
+        try:
             self.check_open(queue)
-            if not wait and (queue.size >= model.capacity or not job.copied):
-                for meter in model.meters:
-                    meter.rejected += 1
-                raise QueueFullError(
-                    f"the queue of model {model.name!r} is full ({model.capacity} requests)"
-                )
-            job.future = Future(partial(self._withdraw, job))
-            if queue.all_lost():
-                self._fail(job, _no_device_left(queue), effects)
-            else:
-                self._enqueue(job)
-                self._dispatch()
-        _apply(effects)
-        return job.future
+            if not job.copied and queue.size < queue.capacity:
+                job.inputs, job.copied = snapshot(job.inputs), True
+            if queue.batching is not None:
+                job.batch_key, job.rows = queue.batching.classify(job.inputs)
+            self._change(self._admit, job, wait)
+        except BaseException as error:
+            # Ctrl-C, unlike a refusal, may have come after the job was accepted.
+            if isinstance(error, CalrtError) or not future.cancel():
+                future._withdraw = None
+                _apply(_hand_back([job]))
+            raise
+        return future
+
+    def run_blocking(self, job: Job, timeout: float | None) -> Outputs:
+        """Submit a job and wait for it. A timeout or Ctrl-C cancels it."""
+        try:
+            return self.submit(job, wait=True).result(timeout)
+        except BaseException:
+            if hasattr(job, "future"):
+                job.future.cancel()
+            raise
 
     def run_brief(self, queue: Queue, inputs: Sequence[Any]) -> Outputs | None:
         """Run a brief request on the calling thread. None means that it has to be submitted.
@@ -81,10 +83,10 @@ class Dispatcher:
         It ends too soon to be cancelled or moved, so it needs no job, run or future.
         """
         deployment, model = queue.sole, queue.model
-        if deployment is None or queue.size or model.closed or not self.workers.idle:
+        if deployment is None or queue.levels or queue.closed or not self.workers.idle:
             return None
         device = deployment.device
-        if device.lost or device.suspensions or self.trace is not None:
+        if device.lost or device.suspensions or self.outcomes.trace is not None:
             return None
         start = time.perf_counter()
         values = deployment.infer_brief(inputs)
@@ -97,29 +99,16 @@ class Dispatcher:
                 model.count_brief_requests()
         return Outputs(values, device.name, 0.0, 0.0, seconds, None)
 
-    def is_running(self, model: ModelQueues) -> bool:
-        """Call it with the lock held."""
-        return any(run.queue.model is model for run in self.runs)
-
     def check_open(self, queue: Queue) -> None:
-        if queue.model.closed:
-            raise ClosedError(queue.model.closed)
+        if queue.closed:
+            raise ClosedError(queue.closed)
 
     def poll(self) -> None:
         """Act on what time, or a change made outside the dispatcher, has made possible."""
-        effects: Effects = []
-        with self.lock:
-            now = time.monotonic()
-            for run, until in sorted(self._held.items(), key=lambda held: held[1]):
-                if until > now:
-                    self.alarm.ring_by(until)
-                    break
-                self._end(run, effects)
-            self._advance()
-        _apply(effects)
+        self._change(self._expire_all)
 
     def wait_until(self, condition: Callable[[], bool], timeout: float | None = None) -> bool:
-        """Block until `condition`, which is tried under the lock whenever a job or run ends."""
+        """Block until `condition`, which is tried under the lock whenever a job or run moves on."""
         with self.lock:
             self._watchers += 1
             try:
@@ -128,215 +117,213 @@ class Dispatcher:
                 self._watchers -= 1
 
     def cancel_queues(self, queues: Collection[Queue], reason: str) -> None:
-        """Cancel all that these queues have queued or running, with a `ClosedError`."""
-        effects: Effects = []
-        with self.lock:
+        """Cancel all that these queues have waiting or running, with a `ClosedError`."""
+
+        def cancel(effects: Effects) -> None:
             jobs = [job for queue in queues for job in queue]
             jobs += [job for run in self.runs if run.queue in queues for job in run.waiting]
             for job in jobs:
-                self._cancel(job, effects)
                 effects.append(partial(job.future._fail, ClosedError(reason), cancelled=True))
-            self._advance()
-        _apply(effects)
+                self._cancel(job, effects)
 
-    def evacuate(self, slots: Slots, error: Callable[[], CalrtError]) -> None:
-        """Stop a suspended device's runs. If it was lost, their jobs move to other devices."""
-        effects: Effects = []
-        with self.lock:
+        self._change(to_the_end, cancel)
+
+    def evacuate(self, slots: Slots, error: Callable[[], DeviceError]) -> None:
+        """Stop a suspended device's runs. If it was lost, their jobs go back to their queues."""
+        is_loss = isinstance(error(), DeviceLostError)
+
+        def evacuate(effects: Effects) -> None:
             for run in [run for run in reversed(self.runs) if run.slots is slots]:
-                jobs, run.waiting = run.waiting, []
+                while run.waiting:
+                    job = run.waiting[-1]
+                    self.outcomes.retry_or_fail(job, error(), run, effects, retry=is_loss)
+                    run.waiting.pop()
                 self._stop(run, effects)
-                for job in reversed(jobs):
-                    self._retry_or_fail(job, error(), slots, effects)
-            for queue in [queue for queue in self._backlog if queue.all_lost()]:
-                for job in list(queue):
-                    self._drop_queued(job, effects)
-                    self._fail(job, _no_device_left(queue), effects)
-            self._advance()
-        _apply(effects)
+            if is_loss:
+                self.outcomes.strike(slots, "it was lost", effects)
+            self._expire_all(effects)
+
+        self._change(to_the_end, evacuate)
+
+    def start_afresh(self, slots: Slots, stuck: Collection[Run], *, trusted: bool) -> None:
+        """A device has been wiped, so it has let go of the `stuck` runs, settled or not."""
+
+        def forget(effects: Effects) -> None:
+            for run in stuck:
+                self._end(run, effects)
+            if trusted:
+                self.outcomes.acquit(slots, time.perf_counter(), effects)
+
+        self._change(forget)
 
     def _withdraw(self, job: Job) -> bool:
+        self._change(to_the_end, self._cancel, job)
+        return job.withdrawn
+
+    def _change(self, change: Callable[..., None], *arguments: Any) -> None:
+        """Make a change under the lock, start what can start, and then apply the effects."""
         effects: Effects = []
-        with self.lock:
-            in_time = self._cancel(job, effects)
-            self._advance()
-        _apply(effects)
-        return in_time
+        try:
+            with self.lock:
+                change(*arguments, effects)
+                self._dispatch()
+            for effect in effects:
+                effect()
+        except BaseException:
+            # Ctrl-C may have cut either short. Both can be done twice.
+            with self.lock:
+                self._dispatch()
+            _apply(effects)
+            raise
 
-    def _execute(self, run: Run) -> None:
-        run.execute(self.trace)
-        self._finish(run)
-
-    def _finish(self, run: Run) -> None:
-        """The backend has let go of a run."""
+    def _proceed(self, run: Run, worker: Worker | None = None) -> None:
+        pause = run.proceed(worker)
         if isinstance(run.error, DeviceLostError):
             run.slots.device.device_lost(run.generation)
-        effects: Effects = []
-        with self.lock:
-            if run.worker is not None:
-                self.workers.give_back(run.worker)
-            run.worker = None
-            run.queue.time_used += run.duration - run.estimate
-            run.queue.last_cost = run.duration or run.queue.last_cost
-            until = run.request.not_before
-            if until is not None and not run.stopped and until > time.monotonic():
-                self._held[run] = until
-                self.alarm.ring_by(until)
-            else:
-                self._end(run, effects)
-            self._advance()
-            self.workers.offer_help()
-        _apply(effects)
+        self._change(self._set_aside, run, pause)
+
+    def _resume_at(self, deadline: float, run: Run, _settled: object = None) -> None:
+        # Never on the thread that settles a backend's future, which may hold the driver's locks.
+        self.alarm.set(run, deadline, partial(self._proceed, run))
 
     # All that follows is called with the lock held.
 
-    def _advance(self) -> None:
-        self._dispatch()
+    def _admit(self, job: Job, wait: bool, effects: Effects) -> None:
+        queue = job.queue
+        self.check_open(queue)
+        if not wait and (queue.size >= queue.capacity or not job.copied):
+            for meter in queue.model.meters:
+                meter.rejected += 1
+            raise QueueFullError(
+                f"the queue of model {queue.model.name!r} is full ({queue.capacity} requests)"
+            )
+        self._backlog[queue] = None
+        queue.add(job)
+        if queue.all_lost():
+            self._expire(queue, effects)
+
+    def _requeue(self, job: Job, effects: Effects) -> None:
+        self._backlog[job.queue] = None
+        job.queue.add(job, first=True)
+        if job.queue.all_lost():
+            self._expire(job.queue, effects)
+
+    def _expire_all(self, effects: Effects) -> None:
+        for queue in self._backlog:
+            if queue.all_lost():
+                self._expire(queue, effects)
+
+    def _expire(self, queue: Queue, effects: Effects) -> None:
+        """Fail the jobs of a queue that has no device left, once their grace period is over."""
+        deadline = max(slots.device.lost_at for slots in queue.pool) + queue.grace_period
+        if deadline > time.monotonic():
+            self.alarm.set(queue, deadline, self.poll)
+            return
+        for job in list(queue):
+            effects += _hand_back([job])
+            self.outcomes.fail_stranded(job, effects)
+            queue.discard(job)
+
+    def _dispatch(self) -> None:
+        workers = self.workers
+        while workers.idle and (run := self._next_run()):
+            to_the_end(self._start, run, workers.choose())
+        workers.offer_help()
         if self._watchers:
             self._progress.notify_all()
 
-    def _dispatch(self) -> None:
-        while self._backlog and self.workers.idle and self._start_next():
-            pass
-
-    def _start_next(self) -> bool:
+    def _next_run(self) -> Run | None:
+        for run in self._resumable:
+            return run
         for queue in sorted(self._backlog, key=_time_used):
-            slots = queue.free_slots()
-            if slots is None:
-                continue
-            jobs, patience = queue.next_jobs()
-            if patience > 0:
-                self.alarm.ring_by(time.monotonic() + patience)
-                continue
-            self._start(queue, slots, jobs)
-            return True
-        return False
+            if not queue.levels:
+                del self._backlog[queue]
+            elif slots := queue.free_slots(head := queue.head()):
+                jobs, patience = queue.batch_for(head)
+                if patience <= 0:
+                    return Run(queue, slots, jobs, self.outcomes.trace)
+                self.alarm.set(queue, time.monotonic() + patience, self.poll)
+        return None
 
-    def _start(self, queue: Queue, slots: Slots, jobs: list[Job]) -> None:
-        worker = self.workers.take()
-        run = Run(queue, slots, worker, jobs)
-        for job in jobs:
-            self._dequeue(job)
-        self.runs[run] = None
-        slots.taken.add(run.request)
-        slots.last_started = run.started
-        # Start-time fair queuing: a queue that was idle joins at the present, with no credit saved.
-        self._clock = max(self._clock, queue.time_used)
-        run.estimate = queue.last_cost
-        queue.time_used = self._clock + run.estimate
-        worker.inbox.put(partial(self._execute, run))
+    def _start(self, run: Run, worker: Worker) -> None:
+        """Give a worker a new run, or one that resumes."""
+        if run.worker is not None:
+            return
+        queue, order = run.queue, partial(self._proceed, run, worker)
+        self.workers.take(worker)
+        if run.pause is None:
+            for job in run.jobs:
+                queue.discard(job)
+            self.runs[run] = None
+            run.slots.take(run.request, run.started)
+            # Start-time fair queuing: an idle queue joins at the present, with no credit saved.
+            self._clock = max(self._clock, queue.time_used)
+            run.charged = queue.last_cost
+            queue.time_used = self._clock + run.charged
+        else:
+            self._resumable.pop(run, None)
+        run.worker = worker  # No interrupt can come between this line and the next.
+        worker.inbox.put(order)
 
-    def _enqueue(self, job: Job, *, first: bool = False) -> None:
-        job.queue.add(job, first=first)
-        self._backlog[job.queue] = None
+    def _set_aside(self, run: Run, pause: Pause | None, effects: Effects) -> None:
+        """A run has come to a pause, or to its end."""
+        if run.worker is not None:
+            self.workers.give_back(run.worker)
+            run.queue.time_used += run.busy - run.charged
+            run.charged = run.busy
+        run.worker, run.pause = None, pause
+        if isinstance(pause, concurrent.futures.Future):
+            pause.add_done_callback(partial(self._resume_at, 0.0, run))
+        elif pause is None or run.request.cancelled:
+            run.queue.last_cost = run.busy
+            self._end(run, effects)
+        elif pause is Need.WORKER:
+            self._resumable[run] = None
+        else:
+            self._resume_at(pause, run)
 
-    def _dequeue(self, job: Job) -> bool:
-        found = job.queue.remove(job)
-        if found and not job.queue.size:
-            del self._backlog[job.queue]
-        return found
-
-    def _drop_queued(self, job: Job, effects: Effects) -> bool:
-        found = self._dequeue(job)
-        if found and job.buffers is not None:
-            effects.append(job.buffers.finish)
-        return found
-
-    def _cancel(self, job: Job, effects: Effects) -> bool:
-        meters: Sequence[Meter] = job.queue.model.meters
-        if not self._drop_queued(job, effects):
-            run = next((run for run in self.runs if job in run.waiting), None)
-            if run is None:
-                return False
-            meters = run.meters
-            run.waiting.remove(job)
-            if not run.waiting:
+    def _cancel(self, job: Job, effects: Effects) -> None:
+        if job in job.queue:
+            job.withdrawn = True
+            effects += _hand_back([job])
+            job.queue.discard(job)
+            self.outcomes.count_cancelled(job, job.queue.model.meters)
+        elif run := next((run for run in self.runs if job in run.waiting), None):
+            job.withdrawn = True
+            if len(run.waiting) == 1:
                 self._stop(run, effects)
-        for meter in meters:
-            meter.cancelled += 1
-        self._record(job, "cancelled")
-        return True
+            run.waiting.remove(job)
+            self.outcomes.count_cancelled(job, run.meters)
 
     def _stop(self, run: Run, effects: Effects) -> None:
         """Cut short a run that no job is waiting for any more."""
-        run.stopped = True
-        if run.worker is None:
-            self._end(run, effects)
-        else:
+        run.request.cancelled = True
+        effects.append(run.request.announce_cancel)
+        if run.worker is not None:
             run.worker.seat.cancel()
-            effects.append(run.request.announce_cancel)
+        elif not isinstance(run.pause, concurrent.futures.Future):  # or the device may be at it
+            self.alarm.clear(run)
+            self._resumable.pop(run, None)
+            self._end(run, effects)
 
     def _end(self, run: Run, effects: Effects) -> None:
         """Free the run's slot and buffers, and give its outcome to the jobs that remain."""
-        self._held.pop(run, None)
-        self.runs.pop(run, None)
-        run.slots.taken.discard(run.request)
-        effects += [job.buffers.finish for job in run.jobs if job.buffers is not None]
-        error, run.error = run.error, None  # Its traceback refers back to the run.
-        if error is None:
-            self._deliver(run, effects)
+        if run not in self.runs:
             return
-        for job in reversed(run.waiting):
-            if len(run.jobs) > 1:
-                # One member may be to blame, so each gets a run, and an outcome, of its own.
-                job.batch_key = None
-                self._requeue(job, effects)
-            else:
-                self._retry_or_fail(job, error, run.slots, effects)
-
-    def _deliver(self, run: Run, effects: Effects) -> None:
-        for job, values in zip(run.jobs, run.results, strict=True):
-            if job in run.waiting:
-                outputs = run.outputs(values, job.submitted)
-                self._count_success(run, job.submitted, outputs)
-                effects.append(partial(job.future._succeed, outputs))
-        if len(run.jobs) > 1:
-            for meter in run.meters:
-                meter.batches += 1
-
-    def _retry_or_fail(
-        self, job: Job, error: BaseException, slots: Slots, effects: Effects
-    ) -> None:
-        movable = isinstance(error, DeviceLostError) and job.buffers is None
-        patient = job.failovers < MAX_FAILOVERS + len(job.queue.pool)
-        if movable and patient and not job.queue.all_lost():
-            job.failovers += 1
-            self._enqueue(job, first=True)
+        effects += _hand_back(run.jobs)
+        run.slots.taken.discard(run.request)
+        if run.request.cancelled:
+            run.error = None  # Its traceback refers back to the run.
+            effects.append(run.drop_work)
         else:
-            self._fail(job, error, effects)
-            slots.meter.failed += 1
+            self.outcomes.of_run(run, effects)
+        del self.runs[run]
 
-    def _requeue(self, job: Job, effects: Effects) -> None:
-        if job.queue.all_lost():
-            self._fail(job, _no_device_left(job.queue), effects)
-        else:
-            self._enqueue(job, first=True)
 
-    def _fail(self, job: Job, error: BaseException, effects: Effects) -> None:
-        for meter in job.queue.model.meters:
-            meter.failed += 1
-        self._record(job, "failed")
-        effects.append(partial(job.future._fail, error))
-
-    def _count_success(self, run: Run, submitted: float, outputs: Outputs) -> None:
-        latency = time.perf_counter() - submitted
-        for meter in run.meters:
-            meter.completed += 1
-            meter.latencies.append(latency)
-        if (trace := self.trace) is not None:
-            details = {"device": outputs.device, "queue_us": outputs.timing.queue * 1e6}
-            trace._add_request(run.queue.model.name, submitted, outcome="completed", **details)
-
-    def _record(self, job: Job, outcome: str) -> None:
-        if (trace := self.trace) is not None:
-            trace._add_request(job.queue.model.name, job.submitted, outcome=outcome)
+def _hand_back(jobs: Sequence[Job]) -> Effects:
+    return [job.buffers.finish for job in jobs if job.buffers is not None]
 
 
 def _apply(effects: Effects) -> None:
     for effect in effects:
         effect()
-
-
-def _no_device_left(queue: Queue) -> DeviceLostError:
-    names = ", ".join(slots.device.name for slots in queue.pool)
-    return DeviceLostError(f"model {queue.model.name!r} has no device left: lost {names}")

@@ -5,59 +5,69 @@ from __future__ import annotations
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from operator import attrgetter
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
+
+import attrs
 
 from calrt_async.scheduler.stats import Meter
 
 if TYPE_CHECKING:
     from calrt_async.devices.buffers.buffer import BufferJob
     from calrt_async.devices.deployment import Deployment
-    from calrt_async.devices.open_device import OpenDevice
-    from calrt_async.devices.request import RunningRequest
+    from calrt_async.errors import DeviceError
     from calrt_async.scheduler.batching import Batching
     from calrt_async.scheduler.future import Future
     from calrt_async.scheduler.outputs import Outputs
+    from calrt_async.scheduler.slots import Slots
+
+_load = attrgetter("load")
+_NOWHERE: Mapping[Slots, str] = MappingProxyType({})
 
 
-class Slots:
-    """A device's slots, and the counts of its requests."""
-
-    def __init__(self, device: OpenDevice) -> None:
-        self.device = device
-        self.count = device.info.slots or device.threads
-        self.taken: set[RunningRequest] = set()
-        self.last_started = 0.0
-        self.meter = Meter()
-
-    @property
-    def load(self) -> tuple[int, float]:
-        return len(self.taken), self.last_started
+@attrs.frozen(kw_only=True)
+class QueueOptions:
+    capacity: int
+    batching: Batching | None = None
+    grace_period: float = 0.0
+    """Seconds for which jobs outlive the loss of their last device."""
 
 
 class ModelQueues:
     """A model's queues, and the counts of its requests."""
 
     def __init__(
-        self,
-        name: str,
-        pool: dict[Slots, Deployment],
-        overall: Meter,
-        capacity: int,
-        batching: Batching | None,
+        self, name: str, pool: dict[Slots, Deployment], overall: Meter, options: QueueOptions
     ) -> None:
         self.name = name
-        self.capacity = capacity
         self.meter = Meter()
         self.meters = (overall, self.meter)
-        self.main = Queue(self, pool, batching)
-        self.pinned = {each: Queue(self, {slots: each}, None) for slots, each in pool.items()}
+        self.main = Queue(self, pool, options)
+        plain = QueueOptions(capacity=options.capacity)
+        self.pinned = {each: Queue(self, {slots: each}, plain) for slots, each in pool.items()}
         """Requests on device buffers queue by device, so that none holds up another's."""
         self.queues = [self.main, *self.pinned.values()]
-        self.closed: str | None = None
-        """Why it takes no more requests."""
         self.uncounted: list[float] = []
         """The times of brief requests, which are added without the lock and counted in bulk."""
+
+    def close(self, reason: str) -> None:
+        for queue in self.queues:
+            queue.closed = queue.closed or reason
+
+    def leave(self, slots: Slots, reason: str) -> None:
+        """Take no more jobs for a device. If it is the last, it still gets those that wait."""
+        self.pinned[self.main.pool[slots]].closed = reason
+        if others := {key: each for key, each in self.main.pool.items() if key is not slots}:
+            self.main.pool = others
+        else:
+            self.close(reason)
+
+    def forget(self, queue: Queue) -> None:
+        """Drop the emptied queue of a device that was left."""
+        self.pinned = {key: each for key, each in self.pinned.items() if each is not queue}
+        self.queues = [self.main, *self.pinned.values()]
 
     def count_brief_requests(self) -> None:
         latencies = self.uncounted[:]
@@ -74,14 +84,17 @@ class Job:
         "batch_key",
         "buffers",
         "copied",
-        "failovers",
+        "error",
+        "failed_on",
         "future",
         "generation",
         "inputs",
+        "losses",
         "priority",
         "queue",
         "rows",
         "submitted",
+        "withdrawn",
     )
     future: Future[Outputs]
     generation: int
@@ -92,11 +105,16 @@ class Job:
         self.inputs = inputs
         self.priority = priority
         self.submitted = time.perf_counter()
-        self.copied = False
+        self.copied = self.withdrawn = False
         self.buffers: BufferJob | None = None
         self.batch_key: Hashable | None = None
         self.rows = 0
-        self.failovers = 0
+        self.losses = 0
+        """How often a device was lost under it."""
+        self.failed_on = _NOWHERE
+        """The devices that failed it in some other way, each with what it said."""
+        self.error: DeviceError | None = None
+        """The loss that sent it back to the queue, which is its outcome if no device returns."""
 
 
 class Queue:
@@ -107,41 +125,52 @@ class Queue:
     """
 
     def __init__(
-        self, model: ModelQueues, pool: dict[Slots, Deployment], batching: Batching | None
+        self, model: ModelQueues, pool: dict[Slots, Deployment], options: QueueOptions
     ) -> None:
         self.model = model
         self.pool = pool
-        self.batching = batching
-        self.sole = next(iter(pool.values())) if len(pool) == 1 and batching is None else None
+        """Replaced, and never changed, so that it can be read without the lock."""
+        self.capacity, self.batching = options.capacity, options.batching
+        self.grace_period = options.grace_period
+        self.sole = next(iter(pool.values())) if len(pool) == 1 and not self.batching else None
         """Where a request surely runs, and by itself."""
-        self.size = 0
+        self.closed: str | None = None
+        """Why it takes no more jobs."""
         self.time_used = 0.0
         """On the dispatcher's fairness clock. The queue that has used least goes next."""
         self.last_cost = 0.001
-        self._levels: dict[float, OrderedDict[Job, None]] = {}
+        self.levels: dict[float, OrderedDict[Job, None]] = {}
+        """The jobs of each priority. There is no empty level, and no count to fall out of step."""
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.levels.values())) if self.levels else 0
 
     def __iter__(self) -> Iterator[Job]:
-        for priority in sorted(self._levels, reverse=True):
-            yield from self._levels[priority]
+        for priority in sorted(self.levels, reverse=True):
+            yield from self.levels[priority]
+
+    def __contains__(self, job: Job) -> bool:
+        return job in self.levels.get(job.priority, ())
 
     def add(self, job: Job, *, first: bool = False) -> None:
-        level = self._levels.get(job.priority)
+        level = self.levels.get(job.priority)
         if level is None:
-            level = self._levels[job.priority] = OrderedDict()
-        level[job] = None
-        if first:
-            level.move_to_end(job, last=False)
-        self.size += 1
+            self.levels[job.priority] = OrderedDict.fromkeys((job,))
+        else:
+            level[job] = None
+            level.move_to_end(job, last=not first)
 
-    def remove(self, job: Job) -> bool:
-        level = self._levels.get(job.priority)
-        if level is None or job not in level:
-            return False
-        del level[job]
-        if not level:
-            del self._levels[job.priority]
-        self.size -= 1
-        return True
+    def discard(self, job: Job) -> None:
+        level = self.levels.get(job.priority)
+        if level is not None and job in level:
+            if len(level) == 1:
+                del self.levels[job.priority]
+            else:
+                del level[job]
+
+    def head(self) -> Job:
+        return next(iter(self.levels[max(self.levels)]))
 
     def all_lost(self) -> bool:
         for slots in self.pool:  # noqa: SIM110 (a generator costs more, on every request)
@@ -149,26 +178,31 @@ class Queue:
                 return False
         return True
 
-    def free_slots(self) -> Slots | None:
-        """Those of the least loaded device with one free; of equals, the longest rested."""
-        best = None
-        for slots in self.pool:
-            device = slots.device
-            if len(slots.taken) >= slots.count or device.lost or device.suspensions:
-                continue
-            if best is None or slots.load < best.load:
-                best = slots
-        return best
+    def untried(self, job: Job) -> list[Slots]:
+        """The devices that are there, and have not failed this job."""
+        return [each for each in self.pool if not (each.device.lost or each in job.failed_on)]
 
-    def next_jobs(self) -> tuple[list[Job], float]:
+    def free_slots(self, job: Job) -> Slots | None:
+        """Those of the least loaded device with room; of equals, the one that has rested longest.
+
+        A job waits for a better device rather than take one that has failed it or is out, but
+        takes those if it has no other.
+        """
+        if len(self.pool) == 1:
+            (slots,) = self.pool
+            return slots if slots.has_room() else None
+        fit = self.untried(job) or list(self.pool)
+        fit = [slots for slots in fit if slots.is_trusted()] or fit
+        return min([slots for slots in fit if slots.has_room()], key=_load, default=None)
+
+    def batch_for(self, head: Job) -> tuple[list[Job], float]:
         """The jobs of the next run, and how much longer to wait for more to join them."""
-        head = next(iter(self._levels[max(self._levels)]))
         if self.batching is None or head.batch_key is None:
             return [head], 0.0
         limit = self.batching.max_rows
         jobs: list[Job] = []
         rows = 0
-        for job in itertools.islice(self, max(self.model.capacity, limit)):
+        for job in itertools.islice(self, max(self.capacity, limit)):
             if job.batch_key == head.batch_key:
                 if rows + job.rows > limit:
                     return jobs, 0.0
@@ -176,7 +210,7 @@ class Queue:
                 rows += job.rows
                 if rows == limit:
                     return jobs, 0.0
-        if self.model.closed:
+        if self.closed:
             return jobs, 0.0
         oldest = min(job.submitted for job in jobs)
         return jobs, oldest + self.batching.max_wait - time.perf_counter()

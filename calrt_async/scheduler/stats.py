@@ -2,10 +2,14 @@
 
 import math
 from collections import deque
+from collections.abc import Mapping
+from typing import Literal
 
 import attrs
 
 LATENCY_WINDOW = 2048
+
+Health = Literal["healthy", "out", "lost"]
 
 
 @attrs.frozen(kw_only=True)
@@ -29,18 +33,26 @@ class Stats:
     """From call to result, over the last 2,048 completed requests. None before the first."""
     latency_p90: float | None
     latency_p99: float | None
+    retried: int
+    """How often a request went back to its queue, because a device failed it or was lost."""
+    health: Mapping[str, Health] = attrs.field(hash=False)
+    """Of each device, by name. One that is "out" keeps failing, so pools only probe it."""
 
 
 class Meter:
     """Written and read under the dispatcher's lock."""
 
-    __slots__ = ("batches", "cancelled", "completed", "failed", "latencies", "rejected")
+    __slots__ = ("batches", "cancelled", "completed", "failed", "latencies", "rejected", "retried")
 
     def __init__(self) -> None:
-        self.completed = self.failed = self.cancelled = self.rejected = self.batches = 0
+        self.completed = self.failed = self.cancelled = self.rejected = self.batches = (
+            self.retried
+        ) = 0
         self.latencies: deque[float] = deque(maxlen=LATENCY_WINDOW)
 
-    def read(self, *, running: int, queued: int, waiting: int) -> Stats:
+    def read(
+        self, *, running: int, queued: int, waiting: int, health: Mapping[str, Health]
+    ) -> Stats:
         ordered = sorted(self.latencies)
 
         def percentile(share: float) -> float | None:
@@ -56,6 +68,8 @@ class Meter:
             waiting=waiting,
             rejected=self.rejected,
             batches=self.batches,
+            retried=self.retried,
+            health=health,
             latency_p50=percentile(0.5),
             latency_p90=percentile(0.9),
             latency_p99=percentile(0.99),

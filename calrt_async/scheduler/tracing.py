@@ -24,11 +24,11 @@ class Trace:
         self._process = os.getpid()
         self._events: deque[dict[str, Any]] = deque(maxlen=MAX_EVENTS)
         self._thread_names: dict[int, str] = {}
-        self._request_numbers = itertools.count()
+        self._numbers = itertools.count()
 
     @property
     def events(self) -> list[dict[str, Any]]:
-        """Trace events, with times in microseconds. `cat` is "request", "run" or "step"."""
+        """With times in microseconds. `cat` is "request", "slot", "run" or "step"."""
         return list(self._events.copy())
 
     def _add_step(self, model: str, device: str, step: StepInfo, start: float, end: float) -> None:
@@ -41,9 +41,9 @@ class Trace:
         duration = float(end - start) * 1e6
         self._add(ph="X", cat=category, name=name, ts=self._stamp(start), dur=duration, args=args)
 
-    def _add_request(self, model: str, start: float, **args: Any) -> None:
-        """Requests overlap, so each is a pair of the format's async events."""
-        shared = {"cat": "request", "name": model, "id": next(self._request_numbers)}
+    def _add_overlapping(self, category: str, name: str, start: float, **args: Any) -> None:
+        """What belongs to no thread is a pair of the format's async events. It ends now."""
+        shared = {"cat": category, "name": name, "id": next(self._numbers)}
         self._add(ph="b", ts=self._stamp(start), args=args, **shared)
         self._add(ph="e", ts=self._stamp(time.perf_counter()), **shared)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -9,6 +10,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from calrt_async.kernels.team import Seat
+
+log = logging.getLogger(__name__)
 
 
 class Worker:
@@ -24,7 +27,10 @@ class Worker:
 
     def serve(self) -> None:
         while (order := self.inbox.get()) is not None:
-            order()
+            try:
+                order()
+            except BaseException:  # such as a done callback's `sys.exit`
+                log.exception("an exception reached %s", threading.current_thread().name)
             del order  # It holds the request's tensors, which must not outlast it.
 
 
@@ -65,15 +71,19 @@ class WorkerPool:
         for thread in self._threads.values():
             thread.join()
 
-    def take(self) -> Worker:
+    def choose(self) -> Worker:
         """The idle worker to give a request to: one that sleeps, or else one that now helps."""
-        for index in reversed(range(len(self.idle))):
-            if not self.idle[index].assisting:
-                return self.idle.pop(index)
-        worker = self.idle.pop()
-        worker.invited = False
-        worker.seat.recall()
-        return worker
+        for worker in reversed(self.idle):
+            if not worker.assisting:
+                return worker
+        return self.idle[-1]
+
+    def take(self, worker: Worker) -> None:
+        if worker in self.idle:
+            self.idle.remove(worker)
+        if worker.assisting:
+            worker.invited = False
+            worker.seat.recall()
 
     def give_back(self, worker: Worker) -> None:
         worker.seat.reset()

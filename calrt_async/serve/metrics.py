@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 import prometheus_client as prometheus
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.responses import Response
+
+from calrt_async.scheduler.stats import Health
 
 if TYPE_CHECKING:
     from calrt_async import Model, Timing
@@ -46,15 +48,31 @@ class Metrics(Collector):
         self._queue.labels(model).observe(timing.queue)
         self._compute.labels(model).observe(timing.compute)
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         """Read the gauges from the models when scraped, at no cost to requests."""
         queued = GaugeMetricFamily("calrt_queued_requests", "In the queue now.", labels=["model"])
         running = GaugeMetricFamily("calrt_running_requests", "On a device now.", labels=["model"])
+        retried = CounterMetricFamily(
+            "calrt_retried_requests",
+            "Queued again, as a device failed or was lost.",
+            labels=["model"],
+        )
+        health = GaugeMetricFamily(
+            "calrt_device_health",
+            "1 for the state that a device is in.",
+            labels=["device", "state"],
+        )
+        states: dict[str, str] = {}
         for name, model in self._models.items():
             stats = model.stats()
             queued.add_metric([name], stats.queued)
             running.add_metric([name], stats.running)
-        yield from (queued, running)
+            retried.add_metric([name], stats.retried)
+            states |= stats.health
+        for device, present in states.items():
+            for state in get_args(Health):
+                health.add_metric([device, state], state == present)
+        yield from (queued, running, retried, health)
 
     def response(self) -> Response:
         text = prometheus.generate_latest(self._registry)

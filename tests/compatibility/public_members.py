@@ -10,9 +10,10 @@ _SIMULATOR = "clear_faults corrupt exhaust_memory plugged randomize replug stall
 MEMBERS = {
     "calrt_async": {
         "BufferTensor": "dtype name nbytes read read_into shape size swap write",
-        "Calbin": "__init__ close create info names path read verify version",
-        "Device": """configure info lost memory name power_mode reset reset_configuration
-            simulator stats""",
+        "Calbin": """__init__ close create info input_buffer names output_buffer path read verify
+            version""",
+        "Device": """configure info lost memory models name power_mode release reset
+            reset_configuration simulator stats""",
         "DeviceInfo": """__init__ description memory_bytes name path precision priority simulated
             slots sram_bytes sram_mhz type""",
         "Future": "add_done_callback cancel cancelled done exception remove_done_callback result",
@@ -24,7 +25,7 @@ MEMBERS = {
         "ModelInfo": """activation_bytes api_version csrs date inputs metadata name node_count
             outputs parameter_bytes producer revision tool_version""",
         "NodePlacement": "device macs name op_type outputs reason",
-        "OutputBuffer": f"device in_flight release {_MAPPING}",
+        "OutputBuffer": f"device in_flight release wait wait_sync {_MAPPING}",
         "Outputs": f"device timing {_MAPPING}",
         "Placement": "count crossings device_share for_shapes index",
         "PluginProblem": "plugin reason",
@@ -33,19 +34,21 @@ MEMBERS = {
             plugin_problems stats threads trace""",
         "StaticInstance": "arena close inputs outputs run",
         "StaticModel": "__init__ arena_alignment arena_bytes bind close info new_arena parameters",
-        "Stats": """batches cancelled completed failed latency_p50 latency_p90 latency_p99 queued
-            rejected running submitted waiting""",
+        "Stats": """batches cancelled completed failed health latency_p50 latency_p90 latency_p99
+            queued rejected retried running submitted waiting""",
         "TensorInfo": "__init__ dtype name optional quantization sequence shape",
         "Timing": "compute modelled queue transfer",
         "Trace": "events",
     },
     "calrt_async.backend": {
+        "AsyncNpuBackend": "calrt_submit",
         "BackendInfo": "__init__ api_version name",
         "BriefExecutor": "__init__ run",
         "ConfiguredModel": "options program source",
         "DeviceMemory": "__init__ allocate clear free size usage view",
         "DeviceTensor": "__init__ address dtype shape",
         "Executor": "__init__ close run",
+        "ExecutorPool": "__init__ close give_back run take",
         "Fault": "armed clear count randomize script strike",
         "Graph": "constants exposing inputs name nodes outputs types walk",
         "Host": "device_lost device_returned threads",
@@ -68,7 +71,7 @@ MEMBERS = {
         "Pipeline": "__init__ end schedule",
         "Program": "close inputs measure outputs weights",
         "Request": "inputs modelled_time not_before on_cancel on_step seat transfer_time",
-        "Seat": "raise_if_cancelled",
+        "Seat": "cancelled raise_if_cancelled",
         "SimulatedDevice": """__init__ admit admit_allocation faults lose_memory name power_cycle
             record_copy record_request require_power reset""",
         "Simulator": f"__init__ {_SIMULATOR}",

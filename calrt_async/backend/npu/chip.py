@@ -17,6 +17,7 @@ from calrt_async.backend.npu.simulated_device import SimulatedDevice
 from calrt_async.backend.npu.simulator import Simulator
 from calrt_async.backend.npu.workspace import ConfiguredModel, Workspace
 from calrt_async.backend.types import DeviceTensor, MemoryUsage
+from calrt_async.core.alarm import Alarm
 from calrt_async.engine.pool import ExecutorPool
 from calrt_async.engine.program import compile_graph
 from calrt_async.errors import DeviceMemoryError
@@ -42,6 +43,7 @@ class Npu(SimulatedDevice):
         self._link = link(self.name, settings, self.faults.corrupt)
         self.half_duplex = self._link.half_duplex
         self._models: set[ConfiguredModel] = set()
+        self.interrupts = Alarm(f"calrt-{self.name}")
         self.reset()
 
     # Power
@@ -51,6 +53,7 @@ class Npu(SimulatedDevice):
         self.set_power_mode("balance")
 
     def close(self) -> None:
+        self.interrupts.stop()
         self.lose_memory()
 
     def set_power_mode(self, mode: PowerMode) -> None:

@@ -1,22 +1,20 @@
 """A model's inputs and outputs in device memory, and the request that runs between them."""
 
-from __future__ import annotations
-
 import numbers
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+import weakref
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from calrt_async.backend.types import DeviceTensor
+from calrt_async.core.graph import ModelSource
 from calrt_async.core.tensors import TensorInfo, TensorType
 from calrt_async.devices.buffers.storage import Storage
 from calrt_async.devices.buffers.tensor import BufferTensor
 from calrt_async.devices.fixed_shapes import Shapes, fixed_types, has_fixed_shape
+from calrt_async.devices.open_device import OpenDevice
 from calrt_async.errors import InputError
-
-if TYPE_CHECKING:
-    from calrt_async.devices.deployment import Deployment
 
 _UINT32_MAX = 2**32 - 1
 
@@ -28,21 +26,36 @@ class _UnknownName(InputError, KeyError):
         return self.args[0]  # a KeyError would put it in quotes
 
 
+class Home(Protocol):
+    """The model and the memory that buffers are made for: a `Deployment`, or `OnHost`."""
+
+    source: ModelSource
+    device: OpenDevice
+    buffers: weakref.WeakSet[Any]
+
+    def output_types(self, inputs: Sequence[TensorType]) -> Sequence[TensorType] | None: ...
+
+
+class _Future(Protocol):
+    def __await__(self) -> Generator[Any, Any, Any]: ...
+    def result(self, timeout: float | None = None) -> Any: ...
+
+
 class _Lifetime:
     """What a buffer and its tensors all refer to, so that it is dropped with the last of them."""
 
 
 class _Buffer(Mapping[str, BufferTensor]):
-    def __init__(self, kind: str, deployment: Deployment, types: Mapping[str, TensorType]) -> None:
-        self._deployment = deployment
+    def __init__(self, kind: str, home: Home, types: Mapping[str, TensorType]) -> None:
+        self._home = home
         self._storage = Storage(
-            f"the {kind} buffer of {deployment.source.name!r}",
-            deployment.device,
+            f"the {kind} buffer of {home.source.name!r}",
+            home.device,
             {name: tensor.nbytes for name, tensor in types.items()},
         )
         self._lifetime = _Lifetime()
         self._storage.release_with(self._lifetime)
-        deployment.buffers.add(self._storage)
+        home.buffers.add(self._storage)
         self._tensors = {
             name: BufferTensor(name, tensor, self._storage, self._lifetime)
             for name, tensor in types.items()
@@ -128,13 +141,13 @@ class Csrs(Mapping[str, int]):
 class InputBuffer(_Buffer):
     """A model's input tensors in device memory, by name, and its CSRs.
 
-    Made by `Model.input_buffer`; a context manager that releases it.
+    Made by `Model.input_buffer` or `Calbin.input_buffer`; a context manager that releases it.
     """
 
-    def __init__(self, deployment: Deployment, shapes: Shapes | None = None) -> None:
-        source = deployment.source
+    def __init__(self, home: Home, shapes: Shapes | None = None) -> None:
+        source = home.source
         tensors = [info for info in source.graph.inputs if info.name not in source.csrs]
-        super().__init__("input", deployment, fixed_types(tensors, shapes or {}))
+        super().__init__("input", home, fixed_types(tensors, shapes or {}))
         registers = [info for info in source.graph.inputs if info.name in source.csrs]
         self._csrs = Csrs(registers, self._storage)
 
@@ -145,42 +158,66 @@ class InputBuffer(_Buffer):
     def _input_types(self) -> list[TensorType]:
         types = {name: TensorType.of(value) for name, value in self._csrs._capture().items()}
         types |= {name: TensorType(x.dtype, x.shape) for name, x in self._tensors.items()}
-        return [types[info.name] for info in self._deployment.source.graph.inputs]
+        return [types[info.name] for info in self._home.source.graph.inputs]
 
 
 class OutputBuffer(_Buffer):
     """A model's output tensors in device memory, by name.
 
-    Made by `Model.output_buffer`; a context manager that releases it.
+    Made by `Model.output_buffer` or `Calbin.output_buffer`; a context manager that releases it.
     """
 
     def __init__(self, inputs: InputBuffer, shapes: Shapes | None = None) -> None:
         _require(inputs, InputBuffer)
         inputs._storage.check_alive()
-        deployment, shapes = inputs._deployment, shapes or {}
-        declared: Sequence[TensorInfo] = deployment.source.graph.outputs
+        home, shapes = inputs._home, shapes or {}
+        declared: Sequence[TensorInfo] = home.source.graph.outputs
         if not all(_is_settled(info, shapes) for info in declared):
-            planned = deployment.output_types(inputs._input_types())
+            planned = home.output_types(inputs._input_types())
             if planned is not None:
                 declared = [
                     info if _is_settled(info, shapes) else TensorInfo(info.name, y.dtype, y.shape)
                     for info, y in zip(declared, planned, strict=True)
                 ]
-        super().__init__("output", deployment, fixed_types(declared, shapes))
+        super().__init__("output", home, fixed_types(declared, shapes))
+        self._last_request: tuple[_Future, _Future] | None = None
+        """The moment that it hands the buffers back, and its outcome."""
+
+    async def wait(self) -> Any:
+        """Wait until the last request into this buffer has let go of it, and give its outcome.
+
+        Cancelling the wait leaves the request running.
+        """
+        landed, outcome = self._require_request()
+        await landed
+        return await outcome
+
+    def wait_sync(self, *, timeout: float | None = None) -> Any:
+        """Like `wait`, but blocking. A `TimeoutError` leaves the request running."""
+        landed, outcome = self._require_request()
+        landed.result(timeout)
+        return outcome.result()
+
+    def _require_request(self) -> tuple[_Future, _Future]:
+        if self._last_request is None:
+            raise InputError(f"no request has been submitted into {self._storage.label}")
+        return self._last_request
 
 
 class BufferJob:
     """One request's hold on its buffers, from when it is submitted until `finish`."""
 
-    def __init__(self, inputs: InputBuffer, outputs: OutputBuffer) -> None:
+    def __init__(
+        self, inputs: InputBuffer, outputs: OutputBuffer, on_finish: Callable[[], object]
+    ) -> None:
         _require(inputs, InputBuffer)
         _require(outputs, OutputBuffer)
-        if inputs._deployment is not outputs._deployment:
+        if inputs._home is not outputs._home:
             raise InputError(f"{inputs!r} and {outputs!r} are not of one model on one device")
-        self.deployment = inputs._deployment
-        inputs._storage.claim_with(outputs._storage)
+        self.home, self._on_finish = inputs._home, on_finish
+        inputs._storage.claim_with(outputs._storage, self)
         self._held = [inputs._storage, outputs._storage]
-        graph, registers = self.deployment.source.graph, inputs.csrs._capture()
+        graph, registers = self.home.source.graph, inputs.csrs._capture()
         self.inputs: list[Any] = [
             registers[info.name] if info.name in registers else inputs._on_device(info.name)
             for info in graph.inputs
@@ -189,9 +226,9 @@ class BufferJob:
 
     def finish(self) -> None:
         """Hand the buffers back. No worker may touch them any more. Later calls do nothing."""
-        held, self._held = self._held, []
-        for storage in held:
-            storage.land()
+        for storage in self._held:
+            storage.land(self)
+        self._on_finish()
 
 
 def _unknown(kind: str, name: object, known: Collection[str]) -> InputError:

@@ -26,9 +26,9 @@ class Storage:
         self.label = label
         self.device = device
         self.addresses: dict[str, int] = {}
-        self.in_flight = False
+        self._request: object = None
         self.released = False
-        self._copies = 0
+        self._copies: set[object] = set()
         _release_abandoned()
         with device.in_use():
             self._generation = device.generation
@@ -39,6 +39,10 @@ class Storage:
             except BaseException:
                 self.release()
                 raise
+
+    @property
+    def in_flight(self) -> bool:
+        return self._request is not None
 
     def release_with(self, owner: object) -> None:
         """Have the memory given back, in time, if `owner` is dropped without a release."""
@@ -61,28 +65,30 @@ class Storage:
     @contextlib.contextmanager
     def copying(self, name: str) -> Iterator[int]:
         """The address of a tensor, which no request or release can take within the block."""
-        with _states:
-            self._check_free()
-            self._copies += 1
+        copy = object()
         try:
+            with _states:
+                self._check_free()
+                self._copies.add(copy)
             with self.device.in_use():
                 self.check_alive()
                 yield self.addresses[name]
         finally:
             with _states:
-                self._copies -= 1
+                self._copies.discard(copy)
             self._free_if_due()
 
-    def claim_with(self, other: Storage) -> None:
+    def claim_with(self, other: Storage, request: object) -> None:
         """Put both in flight, or neither."""
         with _states:
             self._check_alone()
             other._check_alone()
-            self.in_flight = other.in_flight = True
+            self._request = other._request = request
 
-    def land(self) -> None:
+    def land(self, request: object) -> None:
         with _states:
-            self.in_flight = False
+            if self._request is request:
+                self._request = None
         self._free_if_due()
 
     def exchange(self, name: str, other: Storage, other_name: str) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -12,8 +10,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from calrt_async.backend.types import DeviceTensor, LoadOptions, Request
-from calrt_async.compiler.portable import propagate_types
+from calrt_async.backend.types import LoadOptions, Request
+from calrt_async.compiler.portable import output_types
 from calrt_async.core.graph import Graph, ModelSource, Node
 from calrt_async.core.tensors import TensorType
 from calrt_async.devices.device_part import DevicePart
@@ -21,10 +19,11 @@ from calrt_async.devices.fallback.handover import configure_part, prepare
 from calrt_async.devices.fallback.partition import count_crossings, partition
 from calrt_async.devices.open_device import OpenDevice
 from calrt_async.devices.placement import Placement
+from calrt_async.devices.request import Need, Pausing, RunningRequest
 from calrt_async.engine.executor import Executor
 from calrt_async.engine.pool import ExecutorPool
 from calrt_async.engine.program import compile_graph
-from calrt_async.errors import DeviceError, InputError, UnsupportedError
+from calrt_async.errors import DeviceError, UnsupportedError
 from calrt_async.ops.registry import OperatorRegistry
 
 _LISTED_REASONS = 12
@@ -41,7 +40,6 @@ class SplitModel:
     ) -> None:
         self._device = device
         self._operators = options.operators
-        self._output_names = [info.name for info in source.graph.outputs]
         self._graph = graph = prepare(source.graph, options.operators)
         refused = _ask_for_refusals(device, graph, options.operators)
         if strict and refused:
@@ -69,51 +67,27 @@ class SplitModel:
     def release(self) -> None:
         self._release.close()
 
-    def infer(self, request: Request) -> list[Any]:
-        inputs = request.inputs
-        values = {info.name: x for info, x in zip(self._graph.inputs, inputs, strict=True)}
+    def infer(self, request: RunningRequest) -> Pausing[list[Any]]:
+        values = {info.name: x for info, x in zip(self._graph.inputs, request.inputs, strict=True)}
         times = _Times()
-        try:
-            for part in self._parts:
-                _wait_for_device(request)
-                request.inputs = [values[info.name] for info in part.graph.inputs]
-                try:
-                    results = self._checked(part.graph, part.infer(request))
-                finally:
-                    times.take_from(request)
-                values.update(zip((info.name for info in part.graph.outputs), results, strict=True))
-                for info in part.graph.inputs:
-                    if self._last_reader.get(info.name) is part:
-                        del values[info.name]
-        finally:
-            request.inputs = inputs  # a pool may try the request again elsewhere
-            times.give_to(request)
+        for part in self._parts:
+            yield Need.WORKER
+            request.seat.raise_if_cancelled()
+            request.inputs = [values[info.name] for info in part.graph.inputs]
+            if isinstance(part, DevicePart):
+                results = self._checked(part.graph, (yield from part.infer(request)))
+                times.take_from(request)
+            else:
+                results = part.infer(request)
+            values.update(zip((info.name for info in part.graph.outputs), results, strict=True))
+            for info in part.graph.inputs:
+                if self._last_reader.get(info.name) is part:
+                    del values[info.name]
+        times.give_to(request)
         return self._collect_outputs(values)
 
     def output_types(self, inputs: Sequence[TensorType]) -> list[TensorType] | None:
-        """The outputs' types for these inputs, or None if they depend on the data."""
-        types = propagate_types(self._graph, inputs, self._operators)
-        if any(info.name not in types for info in self._graph.outputs):
-            return None
-        return [types[info.name] for info in self._graph.outputs]
-
-    def infer_resident(self, request: Request, outputs: Sequence[DeviceTensor]) -> None:
-        """Run between device buffers. Host parts cannot reach those, so the data is staged."""
-        device = self._device
-        resident = request.inputs
-        request.inputs = [self._fetch(x) if isinstance(x, DeviceTensor) else x for x in resident]
-        try:
-            results = self.infer(request)
-        finally:
-            request.inputs = resident
-        for name, target, y in zip(self._output_names, outputs, results, strict=True):
-            if (y.dtype, y.shape) != (target.dtype, target.shape):
-                raise InputError(
-                    f"output {name!r} is {y.dtype} {list(y.shape)}, but its buffer holds "
-                    f"{target.dtype} {list(target.shape)}"
-                )
-        for target, y in zip(outputs, results, strict=True):
-            device.require("copy_to_device")(device.handle, target.address, 0, _as_bytes(y))
+        return output_types(self._graph, inputs, self._operators)
 
     def _checked(self, graph: Graph, results: Any) -> list[Any]:
         """A part's results, fit to be the inputs of the next."""
@@ -121,12 +95,6 @@ class SplitModel:
             names = [info.name for info in graph.outputs]
             raise DeviceError(f"{self._device.name} must return one array for each of {names}")
         return [np.asarray(y, order="C") if isinstance(y, np.ndarray) else y for y in results]
-
-    def _fetch(self, tensor: DeviceTensor) -> np.ndarray:
-        array = np.empty(tensor.shape, tensor.dtype)
-        device = self._device
-        device.require("copy_from_device")(device.handle, tensor.address, 0, _as_bytes(array))
-        return array
 
     def _collect_outputs(self, values: Mapping[str, Any]) -> list[Any]:
         """The caller owns each output, so an input, a constant or a repeat is copied."""
@@ -147,7 +115,7 @@ class _HostPart:
         )
         self._executors = ExecutorPool(lambda: Executor(program))
 
-    def infer(self, request: Request) -> Sequence[Any]:
+    def infer(self, request: Request) -> list[Any]:
         return self._executors.run(request.inputs, request.seat, on_step=request.on_step)
 
     def release(self) -> None:
@@ -170,17 +138,6 @@ class _Times:
 
     def give_to(self, request: Request) -> None:
         request.transfer_time, request.modelled_time = self.transfer, self.modelled
-
-
-def _wait_for_device(request: Request) -> None:
-    """A result that the device holds back may not reach the next part any sooner."""
-    if request.not_before is not None:
-        delay, request.not_before = request.not_before - time.monotonic(), None
-        cancelled = threading.Event()
-        with request.on_cancel(cancelled.set):
-            request.seat.raise_if_cancelled()
-            cancelled.wait(min(delay, threading.TIMEOUT_MAX))
-    request.seat.raise_if_cancelled()
 
 
 def _ask_for_refusals(
@@ -215,10 +172,6 @@ def _explain_refusals(device: str, refused: Mapping[Node, str]) -> str:
     if len(alike) > _LISTED_REASONS:
         lines.append("  ...; load without strict and read model.placement for the rest")
     return "\n".join(lines)
-
-
-def _as_bytes(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1).view(np.uint8)
 
 
 def _copy(value: Any) -> Any:

@@ -1,10 +1,10 @@
 """`pcie_sim`: the simulated NPU as a PCIe card."""
 
-from calrt_async.backend import NpuBackend
+from calrt_async.backend import AsyncNpuBackend
 from calrt_pcie_sim.link import PcieLink, PcieSettings
 
 
-class PcieBackend(NpuBackend):
+class PcieBackend(AsyncNpuBackend):
     name = "pcie_sim"
     device_type = "pcie"
     settings_class = PcieSettings

@@ -1,10 +1,10 @@
 """`usb_sim`: the simulated NPU as a USB stick."""
 
-from calrt_async.backend import NpuBackend
+from calrt_async.backend import AsyncNpuBackend
 from calrt_usb_sim.link import MODES, UsbLink, UsbSettings
 
 
-class UsbBackend(NpuBackend):
+class UsbBackend(AsyncNpuBackend):
     name = "usb_sim"
     device_type = "usb"
     settings_class = UsbSettings

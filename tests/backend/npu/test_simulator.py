@@ -223,8 +223,8 @@ def test_ten_thousand_requests_under_seeded_faults_on_a_pool():
         with concurrent.futures.ThreadPoolExecutor(4) as clients:
             outcomes = sum(clients.map(client, range(0, 100, 25)), collections.Counter())
 
-        assert outcomes.keys() == {"right", "typed error"} and outcomes.total() == 10_000
-        assert outcomes["right"] > 9_500
+        assert outcomes["right"] + outcomes["typed error"] == 10_000
+        assert outcomes["right"] > 9_990  # Only a request that all three devices fail is lost.
         struck = collections.Counter()
         for device in devices:
             struck.update(device.simulator.stats().faults)
