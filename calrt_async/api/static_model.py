@@ -9,6 +9,14 @@ import attrs
 import numpy as np
 
 from calrt_async.api.model_info import ModelInfo, describe_model
+from calrt_async.api.static_memory import (
+    GivenTensors,
+    Tensors,
+    as_block,
+    own_or_given,
+    require_aligned,
+    require_apart,
+)
 from calrt_async.core.tensors import ALIGNMENT, TensorInfo, TensorType, aligned_bytes
 from calrt_async.devices.fixed_shapes import fixed_types
 from calrt_async.engine.executor import Executor
@@ -25,6 +33,9 @@ class StaticModel:
 
     `source` and `name` are as for `Runtime.load`. `shapes` fixes the inputs that have dynamic
     dimensions. A model whose inner shapes depend on its data raises `UnsupportedError`.
+
+    `weights` is a buffer with a copy of `parameters`, which is then read in place of a private one.
+    It must not change while the model is open.
     """
 
     arena_alignment = ALIGNMENT
@@ -37,13 +48,18 @@ class StaticModel:
         name: str | None = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
         operators: Iterable[type[Operator]] = (),
+        weights: Any = None,
     ) -> None:
+        if weights is not None:
+            weights = as_block("the weights", weights)
+            weights.flags.writeable = False
+            require_aligned("the weights", weights)
         registry = OperatorRegistry(operators)
         model = read_model(source, name=name, implements=registry.implements)
         graph = model.graph
         types = list(fixed_types(graph.inputs, shapes or {}).values())
 
-        program = compile_graph(graph, operators=registry)
+        program = compile_graph(graph, operators=registry, weights=weights)
         try:
             footprint = program.measure(types)
         except BaseException:
@@ -51,7 +67,6 @@ class StaticModel:
             raise
         self._program: Program | None = program
         self._instances: list[StaticInstance] = []
-        self._input_types, self._output_types = types, footprint.outputs
         self.arena_bytes = footprint.arena_bytes
         """The least size of an arena."""
         self.info: ModelInfo = attrs.evolve(
@@ -72,20 +87,31 @@ class StaticModel:
         """Bytes of the right size and alignment, for a caller with no memory of its own."""
         return aligned_bytes(self.arena_bytes)
 
-    def bind(self, arena: Any = None) -> "StaticInstance":
+    def bind(
+        self,
+        arena: Any = None,
+        *,
+        inputs: GivenTensors | None = None,
+        outputs: GivenTensors | None = None,
+    ) -> "StaticInstance":
         """Make an instance that keeps its activations in `arena`, or else in a new one.
 
         `arena` is any writable, contiguous buffer. It holds nothing between runs, so instances that
-        never run at the same time can share one.
+        never run at the same time can share one. `inputs` and `outputs` are arrays to use in place:
+        some by name or index, or all in a list. The instance makes the others.
         """
         program = self._open_program()
         block = self.new_arena() if arena is None else self._checked(arena)
+        given = own_or_given("input", self.info.inputs, inputs)
+        results = own_or_given("output", self.info.outputs, outputs)
+        require_apart(
+            read={f"input {name!r}": x for name, x in given.items()}
+            | {"the weights": program.weights},
+            written={f"output {name!r}": y for name, y in results.items()}
+            | {"the arena": block[: self.arena_bytes]},
+        )
         instance = StaticInstance(
-            Executor(program, arena=block),
-            block,
-            _zeros(self.info.inputs, self._input_types),
-            _zeros(self.info.outputs, self._output_types),
-            self._instances,
+            Executor(program, arena=block), block, given, results, self._instances
         )
         self._instances.append(instance)
         return instance
@@ -110,46 +136,38 @@ class StaticModel:
         return self._program
 
     def _checked(self, arena: Any) -> np.ndarray:
-        try:
-            if isinstance(arena, np.ndarray) and arena.dtype.hasobject:
-                raise TypeError("it holds Python objects")
-            block = np.frombuffer(arena, np.uint8)
-        except (TypeError, ValueError, BufferError) as error:
-            raise InputError(f"the arena must be a contiguous buffer of bytes: {error}") from error
+        block = as_block("the arena", arena)
         if not block.flags.writeable:
             raise InputError("the arena is read-only")
         if block.size < self.arena_bytes:
             raise InputError(
                 f"the arena has {block.size:,} bytes; {self.info.name!r} needs {self.arena_bytes:,}"
             )
-        if block.size and block.ctypes.data % ALIGNMENT:
-            raise InputError(
-                f"the arena is at {block.ctypes.data:#x}; it must be aligned to {ALIGNMENT} bytes"
-            )
+        require_aligned("the arena", block)
         return block
 
 
 class StaticInstance:
     """A static model with its memory, made by `StaticModel.bind`.
 
-    Write into the arrays of `inputs`, call `run`, and read those of `outputs`. They are the same
-    arrays for as long as the instance lives, and lie outside the `arena`.
+    Write into the arrays of `inputs`, call `run`, and read those of `outputs`, by name or by index.
+    They are the same arrays for as long as the instance lives, and lie outside the `arena`.
     """
 
     def __init__(
         self,
         executor: Executor,
         arena: np.ndarray,
-        inputs: Sequence[tuple[str, np.ndarray]],
-        outputs: Sequence[tuple[str, np.ndarray]],
+        inputs: Tensors,
+        outputs: Tensors,
         siblings: list["StaticInstance"],
     ) -> None:
         self.arena = arena
-        self.inputs: Mapping[str, np.ndarray] = MappingProxyType(dict(inputs))
-        self.outputs: Mapping[str, np.ndarray] = MappingProxyType(dict(outputs))
+        self.inputs: Mapping[Any, np.ndarray] = MappingProxyType(inputs)
+        self.outputs: Mapping[Any, np.ndarray] = MappingProxyType(outputs)
         # The engine gets views of its own, which a caller who reshapes an array cannot disturb.
-        self._inputs = [x.view() for _, x in inputs]
-        self._outputs = [y.view() for _, y in outputs]
+        self._inputs = [x.view(np.ndarray) for x in inputs.in_order()]
+        self._outputs = [y.view(np.ndarray) for y in outputs.in_order()]
         self._executor: Executor | None = executor
         self._seat = Seat()
         self._lock = threading.Lock()
@@ -183,10 +201,3 @@ class StaticInstance:
 def _with_types(infos: Sequence[TensorInfo], types: Sequence[TensorType]) -> tuple[TensorInfo, ...]:
     pairs = zip(infos, types, strict=True)
     return tuple(attrs.evolve(info, dtype=x.dtype, shape=x.shape) for info, x in pairs)
-
-
-def _zeros(
-    infos: Sequence[TensorInfo], types: Sequence[TensorType]
-) -> list[tuple[str, np.ndarray]]:
-    pairs = zip(infos, types, strict=True)
-    return [(info.name, np.zeros(x.shape, x.dtype)) for info, x in pairs]

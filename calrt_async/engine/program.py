@@ -27,6 +27,7 @@ from calrt_async.planning.planner import Planner
 MAX_PLANS = 512
 MAX_PLAN_BYTES = 64 << 20
 _TRIAL_EXTENT = 64
+_COMPARED_BYTES = 1 << 20
 
 
 @attrs.frozen(eq=False)
@@ -37,16 +38,23 @@ class Footprint:
 
 
 def compile_graph(
-    graph: Graph, *, operators: OperatorRegistry | None = None, disable: Collection[str] = ()
+    graph: Graph,
+    *,
+    operators: OperatorRegistry | None = None,
+    disable: Collection[str] = (),
+    weights: np.ndarray | None = None,
 ) -> "Program":
-    """Fold, fuse, pack and compile kernels. One error lists all that is unsupported."""
+    """Fold, fuse, pack and compile kernels. One error lists all that is unsupported.
+
+    `weights` is an aligned copy of the program's packed weights, to keep in place of its own.
+    """
     if unknown := sorted(set(disable) - set(OPTIMISATIONS)):
         raise InputError(f"unknown optimisations {unknown}; there are {', '.join(OPTIMISATIONS)}")
     with contextlib.ExitStack() as closing:
         created = _create_operators(graph, operators or OperatorRegistry(), closing)
         draft = Draft.of(graph, created.__getitem__, Scope())
         optimise(draft, disable)
-        program = Program(draft)
+        program = Program(draft, weights)
         program.rehearse()
         program.closing = closing.pop_all()
     return program
@@ -84,11 +92,13 @@ def _create_operators(
 class Program:
     """A compiled graph: immutable apart from its bounded plan cache, and shared by threads."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: Draft, weights: np.ndarray | None = None) -> None:
         self.inputs, self.outputs = draft.graph.inputs, draft.graph.outputs
         self.staged = stage(draft)
         self.weights, self.constants = gather_weights(draft.scope, draft.reads())
         """Every constant that kernels read, packed in one flat uint8 array."""
+        if weights is not None:
+            self._adopt(weights)
         self._planners = {s: Planner(s, self.constants) for s in self.staged.segments()}
         self.closing = contextlib.ExitStack()
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
@@ -108,6 +118,23 @@ class Program:
         # Branches keep the scope alive, but must not keep the model's file mapped.
         draft.scope.constants.clear()
         draft.scope.packed.clear()
+
+    def _adopt(self, block: np.ndarray) -> None:
+        # Rewrites and plans have constants' values built in, so no other bytes would be right.
+        if block.size != self.weights.size:
+            raise InputError(
+                f"the weights have {block.size:,} bytes; this model's have {self.weights.size:,}"
+            )
+        for start in range(0, block.size, _COMPARED_BYTES):
+            piece = slice(start, start + _COMPARED_BYTES)
+            if not np.array_equal(block[piece], self.weights[piece]):
+                raise InputError(
+                    "the weights are damaged, or were packed for another model, CPU or release"
+                )
+        self.weights = block
+        for x in self.constants.values():
+            if x.value is not None and x.offset is not None:
+                x.value = np.ndarray(x.shape, x.dtype, block, x.offset)
 
     def sole_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """Those of the model's inputs that `sole_segment` reads."""
