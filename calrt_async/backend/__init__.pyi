@@ -38,6 +38,7 @@ from calrt_async.engine.pool import ExecutorPool as ExecutorPool
 from calrt_async.engine.program import Program as Program
 from calrt_async.engine.program import compile_graph as compile_graph
 from calrt_async.formats.files import atomic_writer as atomic_writer
+from calrt_async.formats.onnx_writer import write_onnx as write_onnx
 from calrt_async.formats.sources import read_model as read_model
 from calrt_async.kernels.team import Seat as Seat
 from calrt_async.ops.registry import OperatorRegistry as OperatorRegistry

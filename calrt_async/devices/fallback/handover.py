@@ -39,9 +39,9 @@ def _signature(graph: Graph) -> tuple[set[str], set[str]]:
 
 
 def _as_onnx(graph: Graph) -> bytes | str:
-    from calrt_async.formats.onnx_writer import write_onnx  # importing onnx is slow
+    from calrt_async.formats.onnx_writer import export_onnx  # importing onnx is slow
 
-    return write_onnx(graph)
+    return export_onnx(graph)
 
 
 def _without_renaming(graph: Graph, operators: OperatorRegistry) -> Graph:

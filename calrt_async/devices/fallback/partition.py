@@ -54,10 +54,14 @@ def _cut(graph: Graph, stages: Mapping[Node, int]) -> list[Part]:
     members: dict[int, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         members[stages[node]].append(node)
-    declared = {**graph.types, **{info.name: info for info in (*graph.outputs, *graph.inputs)}}
+    inferred = {**graph.types, **{x.name: x for x in graph.inputs}}
+    outputs = {y.name: y for y in graph.outputs if y.dtype is not None}
+    declared = inferred | outputs
+    # An output's declared sizes may be stale, and a part that reads it would insist on them.
+    readable = outputs | inferred
 
-    def describe(names: Iterable[str]) -> tuple[TensorInfo, ...]:
-        return tuple(declared.get(name) or TensorInfo(name, None, None) for name in names)
+    def describe(names: Iterable[str], known: Mapping[str, TensorInfo]) -> tuple[TensorInfo, ...]:
+        return tuple(known.get(name) or TensorInfo(name, None, None) for name in names)
 
     parts = []
     needed_later = {info.name for info in graph.outputs}
@@ -66,8 +70,8 @@ def _cut(graph: Graph, stages: Mapping[Node, int]) -> list[Part]:
         made = dict.fromkeys(name for node in nodes for name in node.outputs if name)
         read = dict.fromkeys(name for node in nodes for name in node.reads if name not in made)
         piece = Graph(
-            inputs=describe(name for name in read if name not in graph.constants),
-            outputs=describe(name for name in made if name in needed_later),
+            inputs=describe((name for name in read if name not in graph.constants), readable),
+            outputs=describe((name for name in made if name in needed_later), declared),
             nodes=tuple(nodes),
             constants={name: graph.constants[name] for name in read if name in graph.constants},
             types={name: declared[name] for name in (*read, *made) if name in declared},

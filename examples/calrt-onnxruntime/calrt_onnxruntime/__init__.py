@@ -1,7 +1,4 @@
-"""A calrt-async backend that hands whole models to ONNX Runtime.
-
-It has no `calrt_refuse_nodes` hook, so the core neither splits a model nor checks its operators.
-"""
+"""A calrt-async backend that hands models to ONNX Runtime. The host takes the nodes it lacks."""
 
 from __future__ import annotations
 
@@ -16,7 +13,7 @@ from calrt_async.backend import BackendInfo, DeviceInfo, hookimpl
 from calrt_async.errors import DeviceError, InputError, ModelError, UnsupportedError
 
 if TYPE_CHECKING:
-    from calrt_async.backend import Host, ModelSource, Request
+    from calrt_async.backend import Graph, Host, ModelSource, Node, Request
 
 # ONNX Runtime reports its use over the network unless this is set when it is first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -93,11 +90,16 @@ def calrt_open(info: DeviceInfo, host: Host) -> Device:
 
 
 @hookimpl
+def calrt_refuse_nodes(device: Device, graph: Graph) -> dict[Node, str]:
+    from calrt_onnxruntime.support import refuse_nodes  # discovery does without the onnx package
+
+    return refuse_nodes(graph, device.provider)
+
+
+@hookimpl
 def calrt_configure(device: Device, model: ModelSource) -> Session:
     if model.original is None:
-        raise UnsupportedError(
-            f"onnxruntime runs only unchanged models; {model.name!r} has no ONNX form"
-        )
+        raise UnsupportedError(f"onnxruntime reads ONNX, and {model.name!r} has no ONNX form")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = device.threads  # the calling worker counts as one of them
     options.log_severity_level = LOG_ONLY_FATAL
