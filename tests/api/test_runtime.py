@@ -90,14 +90,18 @@ async def test_outputs_overwritten(runtime, device):
 @pytest.mark.anyio
 async def test_too_many_threads():
     before = set(threading.enumerate())
+
+    def new_threads():  # trio starts one of its own at a time of its choosing
+        return [each for each in set(threading.enumerate()) - before if "Trio" not in each.name]
+
     images = demo.held_out()[0]
     async with calrt.Runtime(threads=2) as runtime, anyio.create_task_group() as group:
         models = [await runtime.load(demo.MODEL) for _ in range(4)]
         for model in 3 * models:
             group.start_soon(model.infer, images)
         await until(lambda: runtime.stats().completed == 12)
-        await until(lambda: len(set(threading.enumerate()) - before) == 2)
-        workers = {thread.native_id for thread in set(threading.enumerate()) - before}
+        await until(lambda: len(new_threads()) == 2)
+        workers = {thread.native_id for thread in new_threads()}
 
         def comes_to_rest():
             used = [thread for thread in psutil.Process().threads() if thread.id in workers]
