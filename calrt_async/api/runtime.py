@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from calrt_async.api.device import Device
 from calrt_async.core.arguments import finite_number, whole_number
+from calrt_async.core.atomic_files import atomic_writer
 from calrt_async.devices.cpu_budget import available_cpus
 from calrt_async.devices.manager import DeviceManager
 from calrt_async.errors import InputError
-from calrt_async.formats.files import atomic_writer
 from calrt_async.scheduler.batching import Batching
 from calrt_async.scheduler.future import result_or_cancel
 from calrt_async.scheduler.queues import QueueOptions

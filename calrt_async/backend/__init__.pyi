@@ -24,6 +24,7 @@ from calrt_async.backend.types import PowerMode as PowerMode
 from calrt_async.backend.types import Request as Request
 from calrt_async.compiler.portable import propagate_types as propagate_types
 from calrt_async.compiler.portable import simplify as simplify
+from calrt_async.core.atomic_files import atomic_writer as atomic_writer
 from calrt_async.core.graph import Graph as Graph
 from calrt_async.core.graph import ModelSource as ModelSource
 from calrt_async.core.graph import Node as Node
@@ -37,7 +38,6 @@ from calrt_async.engine.executor import Memory as Memory
 from calrt_async.engine.pool import ExecutorPool as ExecutorPool
 from calrt_async.engine.program import Program as Program
 from calrt_async.engine.program import compile_graph as compile_graph
-from calrt_async.formats.files import atomic_writer as atomic_writer
 from calrt_async.formats.onnx_writer import write_onnx as write_onnx
 from calrt_async.formats.sources import read_model as read_model
 from calrt_async.kernels.team import Seat as Seat

@@ -6,7 +6,7 @@ from calrt_async.bench import tables
 from calrt_async.bench.html import render_html
 from calrt_async.bench.report import Report
 from calrt_async.cli import terminal
-from calrt_async.formats.files import atomic_writer
+from calrt_async.core.atomic_files import atomic_writer
 
 
 def present(

@@ -12,9 +12,9 @@ import numpy as np
 
 from calrt_async.cli import json_tensors
 from calrt_async.core import dtypes, limits
+from calrt_async.core.atomic_files import atomic_writer
 from calrt_async.core.tensors import TensorInfo
 from calrt_async.errors import InputError
-from calrt_async.formats.files import atomic_writer
 
 # What numpy and zipfile raise for a damaged, encrypted or oddly compressed file.
 _DAMAGE = (

@@ -17,9 +17,10 @@ import attrs
 import numpy as np
 import xxhash
 
+from calrt_async.core.atomic_files import atomic_writer
 from calrt_async.core.graph import Graph, ModelSource
 from calrt_async.errors import ClosedError, InputError, ModelError
-from calrt_async.formats.files import Contents, PathLike, atomic_writer, map_file, release_pages
+from calrt_async.formats.files import Contents, PathLike, map_file, release_pages
 from calrt_async.formats.graph_json import GraphDecoder, GraphEncoder, expect, expect_list
 from calrt_async.formats.quantization import with_quantization
 

@@ -1,7 +1,7 @@
 import pytest
 
+from calrt_async.core.atomic_files import atomic_writer
 from calrt_async.errors import InputError
-from calrt_async.formats.files import atomic_writer
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
