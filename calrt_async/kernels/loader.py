@@ -10,7 +10,6 @@ import hashlib
 import importlib.util
 import logging
 import os
-import threading
 import time
 from collections.abc import Hashable, Iterator
 from functools import cache
@@ -20,12 +19,14 @@ from typing import Any
 import llvmlite
 import platformdirs
 
+from calrt_async.core.atomic_files import atomic_writer
+from calrt_async.core.forks import no_fork
+from calrt_async.errors import InputError
 from calrt_async.kernels.target import target, target_machine
 
 logger = logging.getLogger("calrt_async.kernels")
 
 _DIGEST_BYTES = 32
-_lock = threading.Lock()
 
 
 @cache
@@ -35,12 +36,13 @@ def kernel(name: str, *parameters: Hashable) -> int:
     `name` is "module.factory". Parameters must have a `repr` that tells them apart.
     """
     symbol = f"{name.replace('.', '_')}_{_digest(repr(parameters).encode()).hex()[:24]}"
-    with _lock:
-        engine = _engine()
-        if not engine.get_function_address(symbol):
-            from llvmlite.binding import ObjectFileRef
+    code = _object_code(name, parameters, symbol)
+    with no_fork():
+        from llvmlite.binding import ObjectFileRef
 
-            engine.add_object_file(ObjectFileRef.from_data(_object_code(name, parameters, symbol)))
+        engine = _engine()
+        if not engine.get_function_address(symbol):  # another thread may have been quicker
+            engine.add_object_file(ObjectFileRef.from_data(code))
             engine.finalize_object()
         return engine.get_function_address(symbol)
 
@@ -49,36 +51,41 @@ def _object_code(name: str, parameters: tuple[Hashable, ...], symbol: str) -> by
     path = _folder() / f"{symbol}.o"
     if code := _read(path):
         return code
-    with _one_process_at_a_time(path):
+    with _one_compiler_at_a_time(path):
         if code := _read(path):
             return code
         logger.info("compiling kernel %s", name)
         start = time.perf_counter()
-        from calrt_async.kernels.native.build import compile_object
+        with no_fork():
+            from calrt_async.kernels.native.build import compile_object
 
-        code = compile_object(name, parameters, symbol)
+            code = compile_object(name, parameters, symbol)
         logger.debug("compiled kernel %s in %.2f s", name, time.perf_counter() - start)
         try:
-            partial = path.with_suffix(f".{os.getpid()}.partial")
-            partial.write_bytes(_digest(code) + code)
-            partial.replace(path)
-        except OSError as error:
+            with atomic_writer(path) as file:
+                file.write(_seal(path, code) + code)
+        except InputError as error:
             logger.debug("kernel %s is not cached: %s", name, error)
         return code
 
 
 def _read(path: Path) -> bytes | None:
     try:
-        content = path.read_bytes()
+        content = path.read_bytes() if path.is_file() else b""  # reading a pipe would block
     except OSError:
         return None
-    digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
-    return code if digest == _digest(code) else None
+    seal, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+    return code if seal == _seal(path, code) else None
+
+
+def _seal(path: Path, code: bytes) -> bytes:
+    """Covers the file's place too: sound code for another kernel, CPU or release would crash."""
+    return _digest(f"{path.parent.name}/{path.name}".encode() + code)
 
 
 @contextlib.contextmanager
-def _one_process_at_a_time(path: Path) -> Iterator[None]:
-    """Spare other processes the same work. Writes are atomic, so going on without is safe."""
+def _one_compiler_at_a_time(path: Path) -> Iterator[None]:
+    """Spare other threads and processes the same work. Going on without the lock is safe."""
     import filelock
 
     with contextlib.ExitStack() as stack:
@@ -110,12 +117,3 @@ def _engine() -> Any:
 
 def _digest(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)

@@ -1,32 +1,49 @@
 """From a kernel's Python source to an object file that loads without numba."""
 
+import contextlib
 import importlib
 import inspect
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache
+from typing import Any
 
 import numba
 from llvmlite import binding
+from numba.core import codegen, compiler, config
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 
-from calrt_async.kernels.target import target_machine
+from calrt_async.kernels.target import target, target_machine
+
+# The settings that change numba's code, at their defaults. A user sets them for other code, and
+# a kernel built with them would fail, or stay in the cache to slow every later process.
+_SETTINGS = {
+    "BOUNDSCHECK": None,
+    "DEBUG_JIT": 0,
+    "DEBUG_NRT": 0,
+    "DEBUGINFO_DEFAULT": 0,
+    "DISABLE_JIT": 0,
+    "EXTEND_VARIABLE_LIFETIMES": 0,
+    "LOOP_VECTORIZE": 1,
+    "OPT": type(config.OPT)(3),
+    "SLP_VECTORIZE": 0,
+}
 
 
 def compile_object(name: str, parameters: tuple[Hashable, ...], symbol: str) -> bytes:
     module_name, factory = name.split(".")
-    function = getattr(importlib.import_module(f"{__package__}.{module_name}"), factory)(
-        *parameters
-    )
-    signature = numba.int64(*[numba.int64] * len(inspect.signature(function).parameters))
-    compiled = numba.cfunc(signature, error_model="numpy", forceinline=True)(function)
-
-    module = binding.parse_assembly(compiled.inspect_llvm())
+    with _default_settings():
+        source = importlib.import_module(f"{__package__}.{module_name}")
+        module, entry = _lower(getattr(source, factory)(*parameters))
     for value in (*module.functions, *module.global_variables):
-        if value.name == compiled.native_name:
+        if value.name == entry:
             value.name = symbol
         elif not value.is_declaration and not value.name.startswith("llvm."):
             value.linkage = binding.Linkage.internal
 
     # With the rest private, LLVM sees that nothing raises and drops numba's calls into Python.
     machine = target_machine()
+    module.triple, module.data_layout = target().triple, str(machine.target_data)
     passes = binding.create_new_module_pass_manager()
     passes.add_ipsccp_pass()
     passes.add_simplify_cfg_pass()
@@ -36,3 +53,42 @@ def compile_object(name: str, parameters: tuple[Hashable, ...], symbol: str) -> 
     if outside:
         raise RuntimeError(f"kernel {name} can raise or allocate: it calls {outside}")
     return machine.emit_object(module)
+
+
+def _lower(function: Callable[..., int]) -> tuple[Any, str]:
+    """The optimised LLVM module of a function on words, and the name of its C entry point.
+
+    `numba.cfunc` would go on to make machine code for the CPU that numba was set up for. That
+    takes time, and aborts the process if the kernel has an instruction which that CPU lacks.
+    """
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.forceinline = flags.nrt = True
+    flags.error_model = "numpy"
+    context = cpu_target.target_context.subtarget(_internal_codegen=_codegen())
+    words = (numba.int64,) * len(inspect.signature(function).parameters)
+    result = compiler.compile_extra(
+        cpu_target.typing_context, context, function, words, numba.int64, flags, locals={}
+    )
+    result.library._ensure_finalized()
+    module = binding.parse_assembly(result.library.get_llvm_str())
+    return module, result.fndesc.llvm_cfunc_wrapper_name
+
+
+@cache
+def _codegen() -> Any:
+    generator = codegen.AOTCPUCodegen("kernels")
+    generator._tm = target_machine()  # whose costs steer the optimiser
+    return generator
+
+
+@contextlib.contextmanager
+def _default_settings() -> Iterator[None]:
+    with global_compiler_lock:  # so that no other code is compiled with them
+        config.reload_config()  # or numba might do it half-way, and undo ours
+        _ = cpu_target.target_context  # made on first use, and must get the user's settings
+        users = {name: getattr(config, name) for name in _SETTINGS}
+        vars(config).update(_SETTINGS)
+        try:
+            yield
+        finally:
+            vars(config).update(users)

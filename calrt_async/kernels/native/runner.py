@@ -23,6 +23,7 @@ from calrt_async.kernels.native.emit import (
     set_word,
     word,
 )
+from calrt_async.kernels.target import target
 
 SPINS_BEFORE_YIELD = 128
 IDLE_SPINS = 64 * SPINS_BEFORE_YIELD  # a few hundred microseconds: enough to bridge two requests
@@ -45,14 +46,15 @@ def add(state: Value, index: Value, amount: Value) -> None:
 
 @inner
 def swap_if(state: Value, index: Value, expected: Value, value: Value) -> Value:
-    target = pointer(state + 8 * index, I64).ir
-    pair = builder().cmpxchg(target, expected.ir, value.ir, "acq_rel", "acquire")
+    place = pointer(state + 8 * index, I64).ir
+    pair = builder().cmpxchg(place, expected.ir, value.ir, "acq_rel", "acquire")
     return Value(builder().extract_value(pair, 1)).convert("zext", I64)
 
 
 @inner
 def pause() -> None:
-    if platform.machine().lower() in ("x86_64", "amd64"):
+    # The host counts too: numba compiles a kernel's helpers for it, whatever the target.
+    if target().is_x86 and platform.machine().lower() in ("x86_64", "amd64"):
         llvm("x86.sse2.pause", ir.VoidType())
 
 

@@ -50,8 +50,8 @@ def _sum_pairs(a: Value, b: Value) -> Value:
 
 def _add_bytes(total: Value, a: Value, b: Value) -> Value:
     if target().has_byte_dot and LANES >= 8:
-        operands = (a.convert("bitcast", _BYTES), b.convert("bitcast", _BYTES))
-        return llvm(f"x86.avx512.vpdpbusd.{32 * LANES}", INTS, total, *operands)
+        # LLVM 22 takes the bytes as such, or as the words that older releases insist on.
+        return llvm(f"x86.avx512.vpdpbusd.{32 * LANES}", INTS, total, a, b)
     a, b = a.convert("bitcast", _SHORTS), b.convert("bitcast", _SHORTS)
     return total + _sum_pairs(a & 0xFF, b << 8 >> 8) + _sum_pairs(a >> 8 & 0xFF, b >> 8)
 

@@ -1,0 +1,98 @@
+"""Compiles every kernel for a CPU that need not be this one, and runs none.
+
+    python -m tests.support.every_kernel aarch64
+
+It takes a process for each CPU, since the kernels' source reads its target on import, and LLVM
+aborts when it cannot select an instruction.
+"""
+
+import inspect
+import sys
+
+from llvmlite import binding
+
+from calrt_async.kernels import target
+from calrt_async.kernels.formula import Term
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+AVX2 = "+avx2,+fma,+f16c"
+AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq"
+CPUS = {
+    "avx2": (X86, "haswell", AVX2),
+    "avx-vnni": (X86, "alderlake", f"{AVX2},+avxvnni"),
+    "avx512": (X86, "skylake-avx512", AVX512),
+    "avx512-vnni": (X86, "cascadelake", f"{AVX512},+avx512vnni"),
+    "aarch64": (ARM, "generic", ""),
+}
+ELF_MACHINES = {X86: 62, ARM: 183}
+
+
+def formulas():
+    """Every operation, and every dtype read in every way and written."""
+    from calrt_async.kernels.native.elementwise import ELEMENTS, OPERATIONS
+
+    logic = {"and": ["bool"] * 2, "or": ["bool"] * 2, "not": ["bool"]}
+    takes = logic | {"where": ["bool", "float32", "float32"], "float": ["int32"]}
+    tests = {*logic, "less", "less_equal", "equal", "is_nan"}
+    for name, function in OPERATIONS.items():
+        dtypes = takes.get(name, ["float32"] * len(inspect.signature(function).parameters))
+        term = Term(name, tuple(~index for index in range(len(dtypes))))
+        operands = tuple((dtype, "full") for dtype in dtypes)
+        yield (term,), operands, "bool" if name in tests else "float32"
+    for dtype in ELEMENTS.keys() - {"int64"}:
+        for varies in ("full", "row", "sums"):
+            yield (), ((dtype, varies),), dtype
+    yield (Term("float", (~0,)),), (("int64", "full"),), "float32"
+
+
+def variants():
+    """Parameters for each factory, which together reach all of its code."""
+    from calrt_async.kernels.native.recurrent import CELLS
+    from calrt_async.kernels.native.rows import REDUCTIONS
+    from calrt_async.kernels.native.tile import ARITHMETIC
+
+    # Only x86 has the instruction that small weights are for.
+    arithmetics = [x for x in ARITHMETIC if x != "small_bytes" or target.target().lanes >= 8]
+    return {
+        "attention.attention": [()],
+        "elementwise.formula": list(formulas()),
+        "gemm.gemm": [(False,), (True,)],
+        "movement.copy": [(1,), (2,), (4,), (8,)],
+        "movement.gather": [(1, 4), (4, 8)],
+        "movement.pack": [()],
+        "movement.resample": [(2,)],
+        "recurrent.recur": [(cell,) for cell in CELLS],
+        "rows.normalize": [(False,), (True,)],
+        "rows.reduce_along": [(kind,) for kind in REDUCTIONS],
+        "rows.reduce_down": [(kind,) for kind in REDUCTIONS],
+        "rows.softmax": [()],
+        "runner.assist": [()],
+        "runner.run_steps": [()],
+        "slide.slide": [
+            ("weighted", "float32", 3, 1, 1),
+            ("max", "uint8", 2, 2, 1),
+            ("sum", "int8", 1, 1, 2),
+        ],
+        "sweep.sweep": [()],
+        "tile.tile": [(arithmetic,) for arithmetic in arithmetics],
+        "winograd.convolve": [(2,), (4,)],
+        "winograd.filters": [(2,), (4,)],
+    }
+
+
+def compile_all(cpu):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    chosen = target.describe(*CPUS[cpu])
+    target.target = lambda: chosen
+    from calrt_async.kernels.native.build import compile_object
+
+    for name, parameter_sets in variants().items():
+        for parameters in parameter_sets:
+            print(name, parameters, flush=True)
+            code = compile_object(name, parameters, "kernel")
+            assert int.from_bytes(code[18:20], "little") == ELF_MACHINES[chosen.triple]
+
+
+if __name__ == "__main__":
+    compile_all(sys.argv[1])
