@@ -10,6 +10,8 @@ from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import require_dtype, require_rank, resolve_axis, single
 
+_SAMPLES_AT_ONCE = 1 << 16
+
 
 @operator("DFT", since=17)
 @attrs.frozen(kw_only=True)
@@ -90,9 +92,16 @@ class STFT(Operator):
         points = _frame_length(x.shape[1], None if window is None else window.shape, length)
         frames = sliding_window_view(_as_numbers(np.atleast_3d(x)), points, axis=1)
         frames = frames[:, :: _positive(step, "frame_step")]
-        if window is not None:
-            frames = frames * dtypes.widen(window)
-        return _as_pairs(np.fft.rfft(frames) if self.onesided else np.fft.fft(frames), x.dtype)
+        transform = np.fft.rfft if self.onesided else np.fft.fft
+        bins = points // 2 + 1 if self.onesided else points
+        y = np.empty((*frames.shape[:2], bins, 2), x.dtype)
+        # In float32, the faint bins of a steady signal round to 0+0j, whose phase is 0 / 0.
+        weights = np.ones(points) if window is None else window.astype(np.float64)
+        count = max(_SAMPLES_AT_ONCE // (points * max(len(x), 1)), 1)
+        for first in range(0, y.shape[1], count):
+            part = np.s_[:, first : first + count]
+            y[part] = _as_pairs(transform(frames[part] * weights), x.dtype)
+        return y
 
 
 @operator("MelWeightMatrix", since=17)

@@ -49,3 +49,11 @@ def test_bad_lengths():
         run_outputs("STFT", normal(1, 8, 1), 0)
     with pytest.raises(CalrtError, match="the limit is"):
         run_outputs("DFT", normal(1, 8, 1), 2**50)
+
+
+def test_faint_bins_of_a_steady_signal_keep_their_phase():
+    levels = np.linspace(0.1, 0.11, 5000, dtype=np.float32)
+    window = np.hanning(21)[:20].astype(np.float32)
+    (y,) = run_outputs("STFT", levels.repeat(20)[None, :, None], np.array(20), window)
+    spectrum = levels[:, None].astype(float) * np.fft.rfft(window.astype(float))
+    np.testing.assert_allclose(y[0] @ [1, 1j], spectrum, rtol=1e-4)
