@@ -129,7 +129,9 @@ class RoiAlign(Operator):
                 continue
             check_size((rows.size, columns.size, x.shape[1]), pixels.itemsize)
             samples = pixels[image, rows[:, :, None, None], columns]
-            samples *= (row_weights[:, :, None, None] * column_weights)[..., None]
+            weights = row_weights[:, :, None, None] * column_weights
+            samples[weights == 0] = 0  # or a NaN that the tap does not touch would come through
+            samples *= weights[..., None]
             if self.mode == "max":
                 pooled[...] = samples.max(axis=(1, 3))
             else:

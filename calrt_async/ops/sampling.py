@@ -173,5 +173,7 @@ def _interpolate(x: np.ndarray, taps: Sequence[Taps]) -> np.ndarray:
             inside = (pixel >= 0) & (pixel < size)
             weight *= np.where(inside, share, 0)
             positions.append(np.where(inside, pixel, 0).astype(np.intp))
-        y += pixels[images, *positions] * weight[..., None]
+        samples = pixels[images, *positions]
+        samples[weight == 0] = 0  # or a NaN that the tap does not touch would come through
+        y += samples * weight[..., None]
     return y

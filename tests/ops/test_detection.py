@@ -59,3 +59,9 @@ def test_max_roi_pool(seed, scale):
 def test_bad_regions(corner, image, error, message):
     with pytest.raises(error, match=message):
         run_outputs("RoiAlign", normal(1, 1, 4, 4), np.float32([[0, 0, corner, corner]]), [image])
+
+
+def test_a_region_outside_the_image_is_zero_whatever_the_image_holds():
+    x = np.full((1, 1, 2, 2), np.nan, np.float32)
+    (y,) = run_outputs("RoiAlign", x, np.float32([[8, 8, 9, 9]]), np.array([0]))
+    assert y.item() == 0

@@ -36,3 +36,9 @@ def test_deformable_convolution(group, offset_group):
 def test_offsets_must_fit_the_output():
     with pytest.raises(ModelError, match="offset has shape"):
         run_outputs("DeformConv", normal(1, 1, 3, 3), normal(1, 1, 2, 2), normal(1, 8, 3, 3))
+
+
+def test_a_sample_outside_the_image_is_zero_whatever_the_image_holds():
+    x = np.full((1, 1, 2, 2), np.nan, np.float32)
+    (y,) = run_outputs("GridSample", x, np.full((1, 1, 1, 2), 9, np.float32))
+    assert y.item() == 0
