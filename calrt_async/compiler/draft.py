@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from enum import IntEnum
 from itertools import count
 from typing import Any
 
@@ -39,6 +40,16 @@ class Packed:
     fill: Callable[[np.ndarray], None]
 
 
+class Watch(IntEnum):
+    """What later nodes could make of a moved rounding in a value."""
+
+    NONE = 0
+    ZEROS = 1
+    """A division, root or logarithm tells zero from noise around it."""
+    BITS = 2
+    """A comparison, rounding or cast may turn on the last bit."""
+
+
 @attrs.define(eq=False)
 class Scope:
     """What a graph shares with its subgraphs."""
@@ -48,6 +59,8 @@ class Scope:
     types: dict[str, TensorInfo] = attrs.field(factory=dict)
     renamed: dict[str, str] = attrs.field(factory=dict)
     folded_bytes: int = 0
+    watched: dict[str, Watch] = attrs.field(factory=dict)
+    """As `watching.py` finds them. What a rewrite makes of a watched call is watched alike."""
     _derived: dict[Hashable, str] = attrs.field(factory=dict)
     _serial: Iterator[int] = attrs.field(factory=count)
 
@@ -202,6 +215,11 @@ class Editor:
             return None
         return call if uses is None or self._uses[name] <= uses else None
 
+    @property
+    def watch(self) -> Watch:
+        """How closely the offered call's results are watched."""
+        return max(self.scope.watched.get(name, Watch.NONE) for name in self.origin.outputs)
+
     def is_used(self, name: str) -> bool:
         return self._uses[name] > 0
 
@@ -217,6 +235,8 @@ class Editor:
         names = [self.scope.fresh_name() for _ in range(outputs)]
         for name in names:
             self.scope.types[name] = TensorInfo(name, dtype, self.scope.shape(like))
+        if watch := self.watch:
+            self.scope.watched.update(dict.fromkeys(names, watch))
         self.keep(Call(op, list(inputs), list(names), self.origin.node))
         return names
 

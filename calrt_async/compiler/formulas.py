@@ -7,8 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from calrt_async.compiler.internal_ops import INT8, INT32, UINT8, Affine, Centre, Encode, Whole
-from calrt_async.core.dtypes import BOOL, FLOAT32, INT64, ONNX_DTYPES
+from calrt_async.compiler.internal_ops import (
+    INT8,
+    INT32,
+    UINT8,
+    Affine,
+    Centre,
+    Encode,
+    Quotient,
+    Whole,
+)
+from calrt_async.core.dtypes import BOOL, FLOAT32, HALVES, INT64, ONNX_DTYPES
 from calrt_async.kernels.formula import Formula, Term
 from calrt_async.kernels.target import target
 from calrt_async.ops import activations, elementwise
@@ -66,9 +75,11 @@ def _clip(x: Symbol, low: Any, high: Any) -> Symbol:
 
 def _gelu(op: activations.Gelu, x: Symbol) -> Symbol:
     if op.approximate == "tanh":
-        inner = x * (x * x * 0.044715 + 1) * math.sqrt(2 / math.pi)
-        return x * (apply("tanh", inner) * 0.5 + 0.5)
-    return x * (apply("erf", x * math.sqrt(0.5)) * 0.5 + 0.5)
+        inner = x * apply("multiply_add", x * x, 0.044715, 1) * math.sqrt(2 / math.pi)
+        odd = apply("tanh", inner)
+    else:
+        odd = apply("erf", x * math.sqrt(0.5))
+    return x * apply("multiply_add", odd, 0.5, 0.5)
 
 
 def _mish(_op: Operator, x: Symbol) -> Symbol:
@@ -78,9 +89,9 @@ def _mish(_op: Operator, x: Symbol) -> Symbol:
     return x * (n / (n + 2))
 
 
-def _affine(_op: Operator, x: Symbol, scale: Symbol | None, shift: Symbol | None) -> Symbol:
-    x = x if scale is None else x * scale
-    return x if shift is None else x + shift
+def _half_power(x: Symbol) -> Symbol:
+    """Unlike a square root, it is +0 at -0 and infinite at minus infinity."""
+    return apply("where", apply("equal", x, -math.inf), math.inf, apply("abs", apply("sqrt", x)))
 
 
 def _encode(op: Encode, x: Symbol, zero: Symbol) -> Symbol:
@@ -99,7 +110,8 @@ def _chained(operation: str) -> Callable[..., Symbol]:
 
 
 _ON_FLOATS: dict[type[Operator], Callable[..., Symbol]] = {
-    Affine: _affine,
+    Affine: _named("multiply_add"),
+    Quotient: lambda _, x, high, low: apply("multiply_add", x, high, x * low),
     elementwise.Add: _named("add"),
     elementwise.Sub: _named("sub"),
     elementwise.Mul: _named("mul"),
@@ -124,7 +136,7 @@ _ON_FLOATS: dict[type[Operator], Callable[..., Symbol]] = {
     activations.HardSwish: lambda _, x: x * _clip(x * (1 / 6) + 0.5, 0, 1),
     activations.LeakyRelu: lambda op, x: apply("where", x < 0, x * op.alpha, x),
     activations.PRelu: lambda _, x, slope: apply("where", x < 0, x * slope, x),
-    activations.Elu: lambda op, x: apply("where", x < 0, (apply("exp", x) - 1) * op.alpha, x),
+    activations.Elu: lambda op, x: apply("where", x < 0, apply("expm1_negative", x) * op.alpha, x),
     activations.Softsign: lambda _, x: x / (apply("abs", x) + 1),
     activations.Gelu: _gelu,
     activations.Mish: _mish,
@@ -148,8 +160,8 @@ _LOGIC: dict[type[Operator], Callable[..., Symbol]] = {
 _POWERS: dict[float, Callable[[Symbol], Symbol]] = {
     2: lambda x: x * x,
     3: lambda x: x * x * x,
-    0.5: lambda x: apply("sqrt", x),
-    -0.5: lambda x: 1 / apply("sqrt", x),
+    0.5: _half_power,
+    -0.5: lambda x: 1 / _half_power(x),
     -1: lambda x: 1 / x,
 }
 _READABLE = (FLOAT32, INT64, INT32, INT8, UINT8, BOOL)
@@ -188,11 +200,11 @@ def expression(
 
 
 def _conversion(source: np.dtype, to: Any) -> tuple[Callable[..., Symbol], np.dtype] | None:
-    halves = target().converts_halves
-    if to == FLOAT32 and (source in _READABLE or (source == FLOAT16 and halves)):
+    halves = HALVES if target().converts_halves else HALVES - {FLOAT16}
+    if to == FLOAT32 and (source in _READABLE or source in halves):
         return partial(apply, "float"), FLOAT32
-    if to == FLOAT16 and source == FLOAT32 and halves:
-        return partial(apply, "half"), FLOAT16
+    if to in halves and source == FLOAT32:
+        return partial(apply, to.name), to
     if to == BOOL and source in _READABLE:
         return lambda x: apply("not", apply("equal", apply("float", x), 0)), BOOL
     return None

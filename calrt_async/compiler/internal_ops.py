@@ -24,10 +24,15 @@ class KernelOnly(Operator):
 
 @attrs.frozen
 class Affine(KernelOnly):
-    """`x * scale + shift`, with either left out."""
+    """`x * scale + shift` inside one of the model's operators, which may therefore round once."""
 
-    def infer_types(self, *inputs: TensorType | None) -> tuple[TensorType, ...]:
-        return (TensorType(FLOAT32, broadcast(*[x.shape for x in inputs if x is not None])),)
+    def infer_types(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return (TensorType(FLOAT32, broadcast(*[x.shape for x in inputs])),)
+
+
+@attrs.frozen
+class Quotient(Affine):
+    """`x * (high + low)`, where the two are the leading and further digits of a reciprocal."""
 
 
 @attrs.frozen
@@ -104,13 +109,15 @@ def tap_length(op: Convolution, weight_shape: Shape) -> int:
 class Interleave(KernelOnly):
     """Ends a transposed convolution: spreads the channels for each phase over the image.
 
-    Inputs: the phases, and the convolution's input for its shape.
+    Inputs: the convolution's input for its shape, and the channels for each of `blocks`.
     """
 
     conv: ConvTranspose
     weight_shape: Shape
+    blocks: tuple[tuple[range, ...], ...]
+    """Phases along each axis. Those in no block are zero."""
 
-    def infer_types(self, _phases: TensorType, x: TensorType) -> tuple[TensorType, ...]:
+    def infer_types(self, x: TensorType, *_blocks: TensorType) -> tuple[TensorType, ...]:
         return self.conv.infer_types(x, TensorType(x.dtype, self.weight_shape))
 
 

@@ -1,7 +1,8 @@
 """Resizing. Every mode is separable: each axis in turn is a weighted sum of a few inputs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import attrs
@@ -9,7 +10,7 @@ import numpy as np
 
 from calrt_async.core.dtypes import FLOATS, INTEGERS, NUMBERS, widen
 from calrt_async.core.limits import check_size
-from calrt_async.core.tensors import TensorType
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import (
@@ -40,12 +41,30 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-class Sampling(NamedTuple):
-    """Along one axis, output `o` is the sum of `weights[o] * x[indices[o]]`."""
+_TABLE_TAPS = 1 << 16  # in one table, so that a long axis needs little memory beside its result
 
+
+class Table(NamedTuple):
+    """Output `o` of `outputs` is the sum of `weights[o] * x[indices[o]]`."""
+
+    outputs: slice
     indices: np.ndarray  # int64 [outputs, taps], all inside the axis
     weights: np.ndarray  # float64 [outputs, taps]
     outside: np.ndarray | None  # bool [outputs]: these take `extrapolation_value` instead
+
+
+class Sampling(NamedTuple):
+    """How one axis is resampled."""
+
+    size: int
+    taps: int
+    table: Callable[[int, int], Table]
+    """For the outputs from the first number up to the second."""
+
+    def tables(self) -> Iterator[Table]:
+        step = max(_TABLE_TAPS // self.taps, 1)
+        for start in range(0, self.size, step):
+            yield self.table(start, min(start + step, self.size))
 
 
 class _Axis(NamedTuple):
@@ -106,16 +125,22 @@ class Resize(Operator):
     ) -> np.ndarray:
         samplings = self.samplings(TensorType.of(x), *map(known, (roi, scales, sizes)))
         changed = {axis: sampling for axis, sampling in enumerate(samplings) if sampling}
-        y = x
-        # Shrinking first keeps every intermediate within the size of the input or the output.
-        for axis in sorted(changed, key=lambda axis: len(changed[axis].indices) > x.shape[axis]):
-            if self.mode == "nearest":
-                y = y.take(changed[axis].indices[:, 0], axis)
-            else:
-                y = _interpolate(widen(y), axis, changed[axis])
-        for axis, sampling in changed.items():
-            if sampling.outside is not None:
-                y.swapaxes(0, axis)[sampling.outside] = self.extrapolation_value
+        y, outside = x, []
+        for axis in shrinking_first(changed, x.shape):
+            source = y if self.mode == "nearest" else widen(y)
+            exact = self.mode == "nearest" or source.dtype in FLOATS
+            shape = (*y.shape[:axis], changed[axis].size, *y.shape[axis + 1 :])
+            y = np.empty(shape, source.dtype if exact else np.float64)
+            for table in changed[axis].tables():
+                part = (*[slice(None)] * axis, table.outputs)
+                if self.mode == "nearest":
+                    y[part] = source.take(table.indices[:, 0], axis)
+                else:
+                    y[part] = _interpolate(source, axis, table)
+                if table.outside is not None:
+                    outside.append((axis, table.outputs, table.outside))
+        for axis, outputs, chosen in outside:
+            y.swapaxes(0, axis)[outputs][chosen] = self.extrapolation_value
         if x.dtype in INTEGERS and y.dtype != x.dtype:
             y = np.clip(np.rint(y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
         return y.astype(x.dtype, copy=False)
@@ -163,10 +188,17 @@ class Resize(Operator):
         return [math.floor(extent * factor + 0.5) for extent in extents], [factor] * len(extents)
 
     def _sampling(self, axis: _Axis) -> Sampling:
-        if axis.size == 0:
-            return Sampling(np.zeros((0, 1), np.int64), np.ones((0, 1)), None)
-        check_size((axis.size,), 8)
-        centres = self._coordinates(axis)
+        taps = 1
+        if self.mode != "nearest" and axis.size:
+            taps = 2 * math.ceil((1 if self.mode == "linear" else 2) / self._narrowing(axis))
+        check_size((axis.size, taps), 8)
+        return Sampling(axis.size, taps, partial(self._table, axis, taps))
+
+    def _narrowing(self, axis: _Axis) -> float:
+        return min(axis.scale, 1) if self.antialias else 1
+
+    def _table(self, axis: _Axis, taps: int, start: int, stop: int) -> Table:
+        centres = self._coordinates(axis, np.arange(start, stop))
         outside = None
         if self._transform == "tf_crop_and_resize":
             outside = (centres < 0) | (centres > axis.extent - 1)
@@ -174,21 +206,20 @@ class Resize(Operator):
         if self.mode == "nearest":
             legacy = "floor" if axis.scale >= 1 else "ceil"
             rounding = _ROUNDINGS[legacy if self.opset < 11 else self.nearest_mode]
-            positions, weights = (
-                rounding(centres.astype(np.float64))[:, None],
-                np.ones((axis.size, 1)),
-            )
+            positions = rounding(centres.astype(np.float64))[:, None]
+            weights = np.ones(positions.shape)
         else:
-            positions, weights = self._filter(centres, axis)
-        return Sampling(np.clip(positions, 0, axis.extent - 1).astype(np.int64), weights, outside)
+            positions, weights = self._filter(centres, axis, taps // 2)
+        indices = np.clip(positions, 0, axis.extent - 1).astype(np.int64)
+        return Table(slice(start, stop), indices, weights, outside)
 
-    def _coordinates(self, axis: _Axis) -> np.ndarray:
+    def _coordinates(self, axis: _Axis, outputs: np.ndarray) -> np.ndarray:
         """Where in the input each output lies."""
         extent, size, scale, (start, end) = axis
         # Scales are float32, so that 0.6 is slightly more. Only float32 arithmetic then puts
         # output 3 on input 5, as intended, where float64 would round it down to 4.
         dtype = np.float32 if self.mode == "nearest" else np.float64
-        x: np.ndarray = np.arange(size, dtype=dtype)
+        x: np.ndarray = outputs.astype(dtype)
         match self._transform:
             case "asymmetric":
                 return x / scale
@@ -206,13 +237,12 @@ class Resize(Operator):
                 return start * (extent - 1) + x * (end - start) * (extent - 1) / (size - 1)
         return (x + 0.5) / scale - 0.5
 
-    def _filter(self, centres: np.ndarray, axis: _Axis) -> tuple[np.ndarray, np.ndarray]:
+    def _filter(
+        self, centres: np.ndarray, axis: _Axis, radius: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The positions that the interpolation filter covers around each centre, with weights."""
-        narrowing = min(axis.scale, 1) if self.antialias else 1
-        radius = math.ceil((1 if self.mode == "linear" else 2) / narrowing)
-        check_size((axis.size, 2 * radius), 8)
         positions = np.floor(centres)[:, None] + np.arange(1 - radius, radius + 1)
-        distances = np.abs(positions - centres[:, None]) * narrowing
+        distances = np.abs(positions - centres[:, None]) * self._narrowing(axis)
         if self.mode == "linear":
             weights = np.maximum(1 - distances, 0)
         else:
@@ -253,6 +283,11 @@ class Upsample(Operator):
         return self._resize.compute(x, self._scales(known(scales)).value)
 
 
+def shrinking_first(changed: dict[int, Sampling], shape: Shape) -> list[int]:
+    """An order of the axes that keeps every intermediate within the input's or output's size."""
+    return sorted(changed, key=lambda axis: changed[axis].size > shape[axis])
+
+
 def _floats(x: TensorType | None) -> list[float]:
     """The scales or the region. Exporters give an empty tensor for one that is not used."""
     if x is None or x.size == 0:
@@ -282,10 +317,15 @@ def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
     return np.select([distance <= 1, distance < 2], [near, far])
 
 
-def _interpolate(x: np.ndarray, axis: int, sampling: Sampling) -> np.ndarray:
-    weights = sampling.weights.astype(x.dtype if x.dtype in FLOATS else np.float64)
+def _interpolate(x: np.ndarray, axis: int, table: Table) -> np.ndarray:
+    weights = table.weights.astype(x.dtype if x.dtype in FLOATS else np.float64)
     weights = weights.reshape(weights.shape + (1,) * (x.ndim - axis - 1))
-    y = x.take(sampling.indices[:, 0], axis) * weights[:, 0]
+
+    def term(tap: int) -> np.ndarray:
+        """A tap with no weight is outside the window, and must not bring in a NaN."""
+        return np.where(weights[:, tap], x.take(table.indices[:, tap], axis), 0) * weights[:, tap]
+
+    y = term(0)
     for tap in range(1, weights.shape[1]):
-        y += x.take(sampling.indices[:, tap], axis) * weights[:, tap]
+        y += term(tap)
     return y

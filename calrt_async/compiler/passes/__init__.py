@@ -2,17 +2,18 @@
 
 from collections.abc import Collection
 
-from calrt_async.compiler.draft import Draft
+from calrt_async.compiler import watching
+from calrt_async.compiler.draft import Draft, Rule
 from calrt_async.compiler.passes import (
     cleanup,
     decompose,
+    divisions,
     fusion,
     gaps,
     halves,
     packing,
     patterns,
     quantized,
-    scales,
 )
 
 OPTIMISATIONS = ("fold", "merge", "halves", "integers", "patterns", "pack", "winograd", "fuse")
@@ -20,23 +21,30 @@ OPTIMISATIONS = ("fold", "merge", "halves", "integers", "patterns", "pack", "win
 
 
 def optimise(draft: Draft, disable: Collection[str]) -> None:
-    steps = (
+    """Every rewrite keeps to the rule in docs/numerics.md."""
+
+    def apply(*steps: tuple[str, Rule]) -> None:
+        for name, rule in steps:
+            if name not in disable:
+                draft.rewrite(rule)
+
+    apply(
         ("", cleanup.drop_identities),
         ("fold", cleanup.fold_portably),
         ("merge", cleanup.merge_twins),
         ("fold", cleanup.settle_casts),
         ("", gaps.fill_dtypes),
-        ("halves", halves.widen),
+    )
+    draft.scope.watched = watching.find_watched(draft)
+    apply(
+        ("halves", halves.Widener(halves.find_rounded(draft))),
         ("integers", quantized.use_integer_products),
         ("fold", cleanup.fold),
         ("integers", quantized.decompose),
         ("patterns", patterns.recognise),
         ("", decompose.decompose),
         ("pack", packing.Packer(winograd="winograd" not in disable)),
-        ("fuse", scales.merge_scales),
+        ("fuse", divisions.multiply_instead),
     )
-    for name, rule in steps:
-        if name not in disable:
-            draft.rewrite(rule)
     if "fuse" not in disable:
         fusion.fuse(draft, draft.shape_derived())

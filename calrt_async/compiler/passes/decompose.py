@@ -77,8 +77,12 @@ def _batch_norm(edit: Editor, op: BatchNormalization, x: str, *parameters: str) 
         return None
     with np.errstate(all="ignore"):
         scale = gain / np.sqrt(variance.astype(np.float64) + op.epsilon)
-        folded = [scope.constant(value, FLOAT32) for value in (scale, bias - mean * scale)]
-    return edit.emit(Affine(), x, *(per_channel(edit, name, len(shape)) for name in folded))
+    centre, factor, shift = (
+        per_channel(edit, scope.constant(value, FLOAT32), len(shape))
+        for value in (mean, scale, bias)
+    )
+    # The mean goes first: scaled and joined to the bias, a large one would cancel inexactly.
+    return edit.emit(Affine(), edit.emit(math.Sub(), x, centre), factor, shift)
 
 
 def _norm(edit: Editor, op: Any, x: str, *axes: str) -> str:

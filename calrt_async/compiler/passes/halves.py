@@ -1,13 +1,18 @@
-"""Runs float16 and bfloat16 models on the float32 kernels, converting only at their edges."""
+"""Runs float16 and bfloat16 models on the float32 kernels, rounding only where that shows."""
 
 from collections.abc import Sequence
 
+import attrs
+
 from calrt_async.compiler import formulas
-from calrt_async.compiler.draft import Call, Editor
+from calrt_async.compiler.draft import Call, Draft, Editor, Scope
 from calrt_async.core.dtypes import FLOAT32, HALVES, ONNX_NUMBERS
+from calrt_async.core.tensors import TensorInfo
 from calrt_async.ops import (
+    activations,
     conv,
     einsum,
+    elementwise,
     layout,
     matmul,
     normalization,
@@ -20,6 +25,7 @@ from calrt_async.ops import (
     views,
 )
 from calrt_async.ops.cast import Cast
+from calrt_async.ops.shapes import ShapeReader
 
 COMPUTING = {
     *formulas.OPERATORS,
@@ -34,32 +40,62 @@ MOVING = {
     views.Reshape, views.Flatten, views.Squeeze, views.Unsqueeze, layout.Transpose, layout.Expand,
     layout.Concat, layout.Split, layout.Tile, slicing.Slice, slicing.Gather, slicing.Pad,
 }  # fmt: skip
+_PICKING = {
+    *MOVING, elementwise.Where, elementwise.Max, elementwise.Min, elementwise.Neg, elementwise.Abs,
+    activations.Relu, activations.LeakyRelu, activations.PRelu, activations.Clip, resize.Resize,
+    pooling.MaxPool, pooling.GlobalMaxPool, reductions.ReduceMax, reductions.ReduceMin,
+}  # fmt: skip
+"""These pass some of their input on, so their result may be held against it."""
 _TO_FLOAT32 = Cast(to=ONNX_NUMBERS[FLOAT32])
 
 
-def widen(edit: Editor, call: Call) -> Sequence[str] | None:
-    """`edit.notes` maps each half that was computed in float32 to that wider twin."""
-    scope, kind, twins = edit.scope, type(call.op), edit.notes
-    halves = [name for name in call.inputs if scope.has_dtype(name, *HALVES)]
-    if not halves:
-        return None
-    if call.op == _TO_FLOAT32 and halves[0] in twins:
-        return [twins[halves[0]]]
-    # Data that is only moved about stays as it is, unless it is wide already.
-    if kind not in COMPUTING and not (kind in MOVING and any(name in twins for name in halves)):
-        return None
-    dtypes = [scope.dtype(name) for name in call.outputs]
-    if any(dtype is None and name for dtype, name in zip(dtypes, call.outputs, strict=True)):
-        return None
+def find_rounded(draft: Draft) -> set[str]:
+    """Values that no reader may take in float32, because one sees or depends on their rounding."""
+    rounded = set(draft.scope.watched)
 
-    inputs = [_widened(edit, name) if name in halves else name for name in call.inputs]
-    results = edit.emit_many(call.op, inputs, len(dtypes), FLOAT32 if dtypes[0] in HALVES else None)
-    for index, dtype in enumerate(dtypes):
-        if dtype in HALVES:
-            narrow = edit.emit(Cast(to=ONNX_NUMBERS[dtype]), results[index], dtype=dtype)
-            twins[narrow] = results[index]
-            results[index] = narrow
-    return results
+    def visit(graph: Draft) -> None:
+        rounded.update(graph.outputs)
+        for call in reversed(graph.calls):
+            for body in call.bodies.values():
+                visit(body)
+            passes_on = type(call.op) in _PICKING and not rounded.isdisjoint(call.outputs)
+            if passes_on or not (_can_widen(graph.scope, call) or isinstance(call.op, ShapeReader)):
+                rounded.update(call.reads)
+
+    visit(draft)
+    return rounded
+
+
+def _can_widen(scope: Scope, call: Call) -> bool:
+    is_typed = all(scope.dtype(name) is not None for name in call.outputs if name)
+    return is_typed and (type(call.op) in COMPUTING or type(call.op) in MOVING)
+
+
+@attrs.frozen
+class Widener:
+    rounded: set[str]
+
+    def __call__(self, edit: Editor, call: Call) -> Sequence[str] | None:
+        """`edit.notes` maps a half to the unrounded twin that all its readers take instead."""
+        scope, twins = edit.scope, edit.notes
+        halves = [name for name in call.inputs if scope.has_dtype(name, *HALVES)]
+        if not halves or not _can_widen(scope, call):
+            return None
+        # Data that is only moved about stays as it is, unless it is wide already.
+        if type(call.op) in MOVING and not any(name in twins for name in halves):
+            return None
+
+        inputs = [_widened(edit, name) if name in halves else name for name in call.inputs]
+        results = edit.emit_many(call.op, inputs, len(call.outputs))
+        for index, (name, wide) in enumerate(zip(call.outputs, results, strict=True)):
+            dtype = scope.dtype(name)
+            is_half = dtype is not None and dtype in HALVES
+            scope.types[wide] = TensorInfo(wide, FLOAT32 if is_half else dtype, scope.shape(name))
+            if dtype is not None and is_half:
+                results[index] = edit.emit(Cast(to=ONNX_NUMBERS[dtype]), wide, like=name)
+                if name not in self.rounded:
+                    twins[results[index]] = wide
+        return results
 
 
 def _widened(edit: Editor, name: str) -> str:

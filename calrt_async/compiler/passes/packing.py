@@ -1,5 +1,6 @@
 """Chooses a method for each product with constant weights, and has the weights packed for it."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -62,7 +63,8 @@ class Packer:
             return _recurrent(edit, op, *call.inputs)
         if not isinstance(op, Conv) or any(call.inputs[2:]):
             return None
-        patch = _winograd_patch(op, w, scope.shape(call.outputs[0])) if self.winograd else 0
+        may_reorder = self.winograd and not edit.watch
+        patch = _winograd_patch(op, w, scope.shape(call.outputs[0])) if may_reorder else 0
         return _conv(edit, op, call.inputs[0], call.inputs[1], w, patch)
 
 
@@ -91,7 +93,7 @@ def _winograd_patch(op: Conv, w: np.ndarray, result: Sequence[Any] | None) -> in
     if not plain or w.shape[2:] != (3, 3) or min(w.shape[:2]) < 16 or w.shape[1] > 2048:
         return 0
     sides = [side for side in (result or ())[2:] if isinstance(side, int)]
-    if sides and min(sides) < 4:
+    if (sides and min(sides) < 4) or not np.isfinite(w).all():
         return 0
     # Large patches save more arithmetic but quadruple the weights, which wide layers, with their
     # small images, would then wait on.
@@ -120,7 +122,10 @@ def _conv(edit: Editor, op: Convolution, x: str, key: Any, w: np.ndarray, patch:
 def _transposed_conv(
     edit: Editor, op: ConvTranspose, x: str, name: str, bias: str = ""
 ) -> str | None:
-    """One ordinary convolution gives, as channels, every phase of the output's stride."""
+    """Ordinary convolutions give, as channels, the phases of the output's stride.
+
+    Phases with fewer taps get their own, as filling up with zero weights would spread a NaN.
+    """
     scope, w = edit.scope, edit.scope.constants[name]
     rank, channels = w.ndim - 2, w.shape[1] * op.group
     strides, dilations = op.strides or (1,) * rank, op.dilations or (1,) * rank
@@ -128,19 +133,37 @@ def _transposed_conv(
         return None
     if bias and (bias not in scope.constants or scope.shape(bias) != (channels,)):
         return None
-    reach = [-(-size // stride) for size, stride in zip(w.shape[2:], strides, strict=True)]
-    slack = [(0, r * s - size) for r, s, size in zip(reach, strides, w.shape[2:], strict=True)]
-    split = [extent for pair in zip(reach, strides, strict=True) for extent in pair]
-    phased = np.pad(w, ((0, 0), (0, 0), *slack)).reshape(op.group, -1, w.shape[1], *split)
-    taps, phases = range(3, phased.ndim, 2), range(4, phased.ndim, 2)
-    phased = np.flip(phased, tuple(taps)).transpose(0, *phases, 2, 1, *taps)
-    phased = phased.reshape(channels * math.prod(strides), -1, *reach)
-
-    conv = Conv(group=op.group, pads=tuple(size - 1 for size in reach) * 2)
-    y = edit.emit(Interleave(op, w.shape), _conv(edit, conv, x, (name, op), phased), x)
+    if not np.isfinite(w).all():  # they would meet the zeros around the image
+        return None
+    sides = list(zip(w.shape[2:], strides, strict=True))
+    blocks = tuple(itertools.product(*[_alike_phases(size, stride) for size, stride in sides]))
+    parts = []
+    for block in blocks:
+        phased = _phase_filters(w, op.group, block, strides)
+        pads = (*(taps - 1 for taps in phased.shape[2:]), *((n - 1) // s for n, s in sides))
+        parts.append(_conv(edit, Conv(group=op.group, pads=pads), x, (name, op, block), phased))
+    y = edit.emit(Interleave(op, w.shape, blocks), x, *parts)
     if not bias:
         return y
     return edit.emit(Add(), y, scope.constant(scope.constants[bias].reshape(-1, *[1] * rank)))
+
+
+def _alike_phases(size: int, stride: int) -> list[range]:
+    """The runs of phases that have equally many taps, and at least one."""
+    return [run for run in (range(size % stride), range(size % stride, min(stride, size))) if run]
+
+
+def _phase_filters(
+    w: np.ndarray, groups: int, block: Sequence[range], strides: Sequence[int]
+) -> np.ndarray:
+    """Weights for a plain convolution whose channels are `[group, *phase, channel]`."""
+    phased = w.reshape(groups, -1, *w.shape[1:])
+    for axis, (run, stride) in reversed(list(enumerate(zip(block, strides, strict=True), 3))):
+        starts = np.arange(0, phased.shape[axis] - run.start, stride)
+        phased = phased.take(np.add.outer(starts[::-1], run), axis)
+    taps, phases = range(3, phased.ndim, 2), range(4, phased.ndim, 2)
+    phased = phased.transpose(0, *phases, 2, 1, *taps)
+    return phased.reshape(-1, *phased.shape[-len(block) - 1 :])
 
 
 def _integer_product(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from calrt_async.compiler.draft import Call, Editor
+from calrt_async.compiler.draft import Call, Editor, Watch
 from calrt_async.compiler.internal_ops import Attention
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.ops.conv import Conv
@@ -26,6 +26,8 @@ def recognise(edit: Editor, call: Call) -> str | None:
         return None
     if kind is Conv:
         return _padded_conv(edit, call)
+    if edit.watch == Watch.BITS:  # these kernels scale and divide in an order of their own
+        return _scale_or_bias(edit, call) if kind in (Mul, Add) else None
     if kind is MatMul:
         return _attention(edit, call)
     return _normalization(edit, call) or _scale_or_bias(edit, call)
@@ -62,20 +64,23 @@ def _either_way(call: Call) -> Iterator[tuple[str, str]]:
 
 
 def _normalization(edit: Editor, call: Call) -> str | None:
-    """`d / sqrt(mean(d * d) + epsilon)`, where `d` is `x - mean(x)`, or `x` itself for RMS."""
+    """`d / sqrt(mean(d * d) + epsilon)`, where `d` is `x - mean(x)`, or `x` itself for RMS.
+
+    The kernel works its statistics out anew, so nothing else may read the model's.
+    """
     for deviation, factor in _either_way(call):
         root = factor if type(call.op) is Div else None
-        if type(call.op) is Mul and (inverse := edit.made_by(factor, Reciprocal, Div)):
+        if type(call.op) is Mul and (inverse := edit.made_by(factor, Reciprocal, Div, uses=1)):
             is_inverse = len(inverse.inputs) == 1 or _number(edit, inverse.inputs[0]) == 1
             root = inverse.inputs[-1] if is_inverse else None
-        sqrt = edit.made_by(root, Sqrt) if root else None
-        add = edit.made_by(sqrt.inputs[0], Add) if sqrt else None
+        sqrt = edit.made_by(root, Sqrt, uses=1) if root else None
+        add = edit.made_by(sqrt.inputs[0], Add, uses=1) if sqrt else None
         for variance, constant in _either_way(add) if add else ():
             epsilon, squares = _number(edit, constant), _averaged(edit, variance)
             if epsilon is None or squares is None or _squared(edit, squares) != deviation:
                 continue
             one = edit.scope.derive("one", lambda: np.ones((), FLOAT32))
-            sub = edit.made_by(deviation, Sub)
+            sub = edit.made_by(deviation, Sub, uses=3 if edit.made_by(squares, Mul) else 2)
             if sub and _averaged(edit, sub.inputs[1]) == sub.inputs[0]:
                 return edit.emit(LayerNormalization(epsilon=epsilon), sub.inputs[0], one)
             return edit.emit(RMSNormalization(epsilon=epsilon), deviation, one)
@@ -91,7 +96,10 @@ def _scale_or_bias(edit: Editor, call: Call) -> str | None:
             continue
         if vector not in scope.constants or scope.constants[vector].ndim != 1:
             continue
-        if not scope.has_dtype(norm.inputs[0], FLOAT32) or (scope.shape(y) or (0,))[-1] == 1:
+        # An axis of unknown size may turn out to be 1, which the vector would then widen.
+        sizes = [(scope.shape(name) or (1,))[-1] for name in (y, norm.inputs[1])]
+        fits = scope.constants[vector].size in (1, *sizes)
+        if not fits or not scope.has_dtype(norm.inputs[0], FLOAT32):
             continue
         if type(call.op) is Mul and scope.scalar(norm.inputs[1]) == 1:
             return edit.emit(norm.op, norm.inputs[0], vector)
@@ -107,7 +115,7 @@ def _number(edit: Editor, name: str) -> float | None:
 
 def _averaged(edit: Editor, name: str) -> str | None:
     """What `name` is the mean of, over the last axis."""
-    call = edit.made_by(name, ReduceMean)
+    call = edit.made_by(name, ReduceMean, uses=1)
     if call is None or not getattr(call.op, "keepdims", 0):
         return None
     axes = getattr(call.op, "axes", None) or [edit.scope.scalar(n) for n in call.inputs[1:]]
@@ -116,7 +124,7 @@ def _averaged(edit: Editor, name: str) -> str | None:
 
 
 def _squared(edit: Editor, name: str) -> str | None:
-    call = edit.made_by(name, Pow, Mul)
+    call = edit.made_by(name, Pow, Mul, uses=1)
     if call is None:
         return None
     base, other = call.inputs

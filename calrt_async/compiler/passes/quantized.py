@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from calrt_async.compiler.draft import Call, Editor, Scope
-from calrt_async.compiler.internal_ops import INT8, INT32, UINT8, Centre, Encode
+from calrt_async.compiler.internal_ops import INT8, INT32, UINT8, Affine, Centre, Encode
 from calrt_async.compiler.passes.decompose import per_channel
 from calrt_async.core.dtypes import FLOAT32, ONNX_NUMBERS
 from calrt_async.ops import elementwise as math
@@ -62,12 +62,11 @@ def use_integer_products(edit: Editor, call: Call) -> str | None:
         return None
     if type(op) is Gemm and op.transB:
         w = w._replace(codes=scope.derive((w.codes, "T"), lambda: scope.constants[w.codes].T))
-    y = _scaled(edit, _multiply(edit, op, x, w), x, w)
+    sums, scale = _multiply(edit, op, x, w), _joint_scale(edit, x, w)
     if len(call.inputs) < 3 or not call.inputs[2]:
-        return y
-    return edit.emit(
-        math.Add(), y, per_channel(edit, call.inputs[2], rank if type(op) is Conv else 2)
-    )
+        return edit.emit(math.Mul(), sums, scale)
+    bias = per_channel(edit, call.inputs[2], rank if type(op) is Conv else 2)
+    return edit.emit(Affine(), sums, scale, bias)
 
 
 def _from_qlinear(edit: Editor, call: Call) -> str | None:
@@ -81,7 +80,9 @@ def _from_qlinear(edit: Editor, call: Call) -> str | None:
     if len(call.inputs) > 8 and call.inputs[8]:
         bias = _to_float(edit, per_channel(edit, call.inputs[8], rank))
         y = edit.emit(math.Add(), y, bias, dtype=FLOAT32)
-    y = edit.emit(math.Div(), _scaled(edit, y, x, w), y_scale, dtype=FLOAT32)
+    scale = _joint_scale(edit, x, w)
+    ratio = edit.emit(math.Div(), scale, y_scale, like=scale)
+    y = edit.emit(math.Mul(), y, ratio, dtype=FLOAT32)
     return edit.emit(Encode(scope.dtype(y_zero) or UINT8), y, y_zero)
 
 
@@ -92,11 +93,9 @@ def _multiply(edit: Editor, op: Operator, x: Codes, w: Codes) -> str:
     return _to_float(edit, edit.emit(product, x.codes, w.codes, x.zero, w.zero, dtype=INT32))
 
 
-def _scaled(edit: Editor, sums: str, x: Codes, w: Codes) -> str:
+def _joint_scale(edit: Editor, x: Codes, w: Codes) -> str:
     w_scale = per_channel(edit, w.scale, edit.scope.constants[w.codes].ndim)
-    return edit.emit(
-        math.Mul(), edit.emit(math.Mul(), sums, w_scale, dtype=FLOAT32), x.scale, dtype=FLOAT32
-    )
+    return edit.emit(math.Mul(), w_scale, x.scale, like=w_scale)
 
 
 def _to_float(edit: Editor, name: str) -> str:

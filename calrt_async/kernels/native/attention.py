@@ -14,6 +14,11 @@ from calrt_async.kernels.records import ATTENTION_ROWS, AttentionRecord
 read_attention = reader(AttentionRecord)
 
 
+def _exp_or_zero(x: Value) -> Value:
+    """Subnormal weights would slow the product that follows many times over."""
+    return functions.exp_negative(x, functions.EXP_SUBNORMAL)
+
+
 @inner
 def weigh(a: Any, scores: Value, stride: Value, rows: Value, mask: Value, totals: Value) -> None:
     """Turn scores into unnormalised weights, and keep each row's total.
@@ -25,7 +30,7 @@ def weigh(a: Any, scores: Value, stride: Value, rows: Value, mask: Value, totals
         for row in loop(rows):
             highest = Variable(emit.floats(-math.inf))
             for index, lanes in emit.vectors(a.keys):
-                score = load(scores + row * stride + 4 * index) * scale
+                score = emit.rounded("fmul", load(scores + row * stride + 4 * index), scale)
                 if masked:
                     score += load(mask + row * a.mask_row + 4 * index, lanes)
                 if lanes is not None:
@@ -35,7 +40,7 @@ def weigh(a: Any, scores: Value, stride: Value, rows: Value, mask: Value, totals
             store(totals + row * emit.VECTOR_BYTES, emit.across(highest.value, emit.at_least))
     for row in loop(rows):
         line, total = scores + row * stride, totals + row * emit.VECTOR_BYTES
-        store(total, exponentiate(line, line, a.keys, load(total)))
+        store(total, exponentiate(line, line, a.keys, load(total), _exp_or_zero))
 
 
 @inner

@@ -15,13 +15,17 @@ from calrt_async.kernels.native.sweep import Block, Operand, block_function
 ELEMENTS = {
     "float32": emit.F32,
     "float16": emit.F16,
+    "bfloat16": emit.I16,
     "int64": emit.I64,
     "int32": emit.I32,
     "int8": emit.I8,
     "uint8": emit.I8,
     "bool": emit.I8,
 }
-ITEM_BYTES = {"float32": 4, "float16": 2, "int64": 8, "int32": 4, "int8": 1, "uint8": 1, "bool": 1}
+ITEM_BYTES = {
+    "float32": 4, "float16": 2, "bfloat16": 2, "int64": 8, "int32": 4, "int8": 1, "uint8": 1,
+    "bool": 1,
+}  # fmt: skip
 _HALVES = ir.VectorType(emit.F16, LANES)
 
 
@@ -31,11 +35,20 @@ def to_float(x: Value) -> Value:
     return x.convert("uitofp" if x.type.element == emit.I1 else "sitofp", FLOATS)
 
 
+def _to_bfloat16(x: Value) -> Value:
+    """Round to the upper half of the bits, with ties to even."""
+    bits = x.convert("bitcast", INTS)
+    nearest = emit.select(functions.is_nan(x), 0x7FC00000, bits + 0x7FFF + (bits >> 16 & 1))
+    return (nearest & -0x10000).convert("bitcast", FLOATS)
+
+
+# Each term rounds by itself, so that fusing nodes changes none of their results.
 OPERATIONS: dict[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
+    "add": partial(emit.rounded, "fadd"),
+    "sub": partial(emit.rounded, "fsub"),
+    "mul": partial(emit.rounded, "fmul"),
+    "div": partial(emit.rounded, "fdiv"),
+    "multiply_add": functions.multiply_add,
     "neg": operator.neg,
     "less": operator.lt,
     "less_equal": operator.le,
@@ -50,6 +63,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "minimum": functions.minimum,
     "is_nan": functions.is_nan,
     "exp": functions.exp,
+    "expm1_negative": functions.expm1_negative,
     "erf": functions.erf,
     "tanh": functions.tanh,
     "sigmoid": functions.sigmoid,
@@ -59,7 +73,8 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "ceil": partial(functions.builtin, "ceil"),
     "round": partial(functions.builtin, "rint"),
     "float": to_float,
-    "half": lambda x: x.convert("fptrunc", _HALVES).convert("fpext", FLOATS),
+    "float16": lambda x: x.convert("fptrunc", _HALVES).convert("fpext", FLOATS),
+    "bfloat16": _to_bfloat16,
 }
 
 
@@ -72,10 +87,12 @@ def read_one(address: Value, dtype: str) -> Value:
 
 
 def write(address: Value, x: Value, dtype: str, mask: Value | None) -> None:
-    """Floats that go to an integer type must already be whole and in its range."""
+    """Floats that go to bfloat16 or an integer type must already be values of it."""
     kind = ir.VectorType(ELEMENTS[dtype], LANES)
     if dtype == "float16":
         x = x.convert("fptrunc", kind)
+    elif dtype == "bfloat16":
+        x = (x.convert("bitcast", INTS) >> 16).convert("trunc", kind)
     elif dtype == "bool":
         x = x.convert("zext", kind)
     elif dtype != "float32":
@@ -87,6 +104,8 @@ def _widen(x: Value, dtype: str) -> Value:
     match dtype:
         case "float16":
             return x.convert("fpext", FLOATS)
+        case "bfloat16":
+            return (x.convert("zext", INTS) << 16).convert("bitcast", FLOATS)
         case "int8" | "uint8":
             return x.convert("sext" if dtype == "int8" else "zext", INTS)
         case "bool":

@@ -206,6 +206,11 @@ def select(condition: Value, chosen: Any, otherwise: Any) -> Value:
     return Value(builder().select(condition.ir, *operands))
 
 
+def rounded(instruction: str, x: Value, y: Value) -> Value:
+    """An instruction such as "fmul" that, unlike `*`, is never contracted with its neighbour."""
+    return Value(getattr(builder(), instruction)(x.ir, y.ir))
+
+
 def at_least(x: Value, low: Any) -> Value:
     """One instruction. A NaN in `x` stays."""
     return select(x < low, low, x)

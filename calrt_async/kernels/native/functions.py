@@ -31,27 +31,32 @@ _TANH_BOTTOM = (1.0, 0.467143426, 0.0258769882, 3.28563729e-4, 7.77657126e-7)
 _LN2_HIGH = 0.693359375  # few bits, so that whole multiples of it are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
-_UNDERFLOW = -86.5
+_ROUNDER_BITS = 0x4B400000
+_EXP_VANISHES = -104.0
+EXP_SUBNORMAL = -126 * math.log(2)
 
 
 def exp(x: Value) -> Value:
-    """Results too small to be normal numbers are zero, which spares later steps slow subnormals."""
-    return exp_bounded(at_most(x, 89.0))
+    mantissa, n = _split_exp(at_least(at_most(x, 89.0), _EXP_VANISHES), 1)
+    # In two halves, as 2**n itself may be out of range at either end.
+    half = n >> 1
+    return mantissa * _power_of_two(half) * select(x < _EXP_VANISHES, 0.0, _power_of_two(n - half))
 
 
-def exp_bounded(x: Value) -> Value:
-    """`exp` for x <= 89."""
-    shifted = x * math.log2(math.e) + _ROUNDER
-    n = shifted - _ROUNDER
-    r = x - n * _LN2_HIGH - n * _LN2_LOW
-    # Twice the polynomial times half the power of two: 2**128 itself is out of range.
-    doubled = _polynomial([2 * c for c in (1, 1, *_EXP)], r)
-    half_power = (shifted.convert("bitcast", INTS) + 126 << 23).convert("bitcast", FLOATS)
-    return select(x < _UNDERFLOW, 0.0, doubled * half_power)
+def exp_negative(x: Value, lowest: float = _EXP_VANISHES) -> Value:
+    """A quicker `exp` for x <= 0, which gives zero below `lowest`."""
+    mantissa, n = _split_exp(at_least(x, lowest), 2**-32)
+    return mantissa * select(x < lowest, 0.0, _power_of_two(n + 32))
+
+
+def expm1_negative(x: Value) -> Value:
+    """`exp(x) - 1` for x <= 0, without cancelling near zero."""
+    return select(x > -math.log(2) / 2, x * _polynomial((1, *_EXP), x), exp_negative(x) - 1.0)
 
 
 def sigmoid(x: Value) -> Value:
-    return 1.0 / (1.0 + exp(-x))
+    small = exp_negative(-builtin("fabs", x))
+    return select(x < 0, small, 1.0) / (1.0 + small)
 
 
 def erf(x: Value) -> Value:
@@ -67,6 +72,11 @@ def builtin(name: str, x: Value) -> Value:
     return llvm(f"{name}.{suffix(FLOATS)}", FLOATS, x)
 
 
+def multiply_add(x: Value, y: Value, z: Value) -> Value:
+    """Rounded once, if the CPU can."""
+    return llvm(f"fmuladd.{suffix(FLOATS)}", FLOATS, x, y, z)
+
+
 def is_nan(x: Value) -> Value:
     return ~x.equals(x)
 
@@ -78,6 +88,19 @@ def maximum(x: Value, y: Value) -> Value:
 
 def minimum(x: Value, y: Value) -> Value:
     return select(is_nan(y), y, at_most(x, y))
+
+
+def _split_exp(x: Value, scale: float) -> tuple[Value, Value]:
+    """A float m and an integer n, such that `scale * exp(x)` is `m * 2**n`."""
+    shifted = x * math.log2(math.e) + _ROUNDER
+    n = shifted - _ROUNDER
+    r = x - n * _LN2_HIGH - n * _LN2_LOW
+    mantissa = _polynomial([scale * c for c in (1, 1, *_EXP)], r)
+    return mantissa, shifted.convert("bitcast", INTS) - _ROUNDER_BITS
+
+
+def _power_of_two(n: Value) -> Value:
+    return (n + 127 << 23).convert("bitcast", FLOATS)
 
 
 def _saturating(x: Value, limit: float, top: Sequence[float], bottom: Sequence[float]) -> Value:

@@ -97,7 +97,7 @@ def gather(item_bytes: int, index_bytes: int) -> Any:
 
 
 def resample(taps: int) -> Any:
-    """Each output row is a weighted sum of rows of the data.
+    """Each output row is a weighted sum of rows of the data. A weight of zero hides even a NaN.
 
     Operands: output, byte offsets and weights (`taps` a row), data (with no row stride).
     """
@@ -111,7 +111,8 @@ def resample(taps: int) -> Any:
             ]
             for column, mask in vectors(block.columns):
                 terms = [
-                    load(x + 4 * column, mask) * w for x, w in zip(sources, factors, strict=True)
+                    select(w.equals(0), 0.0, load(x + 4 * column, mask)) * w
+                    for x, w in zip(sources, factors, strict=True)
                 ]
                 store(out.row(row) + 4 * column, sum(terms[1:], terms[0]), mask)
 

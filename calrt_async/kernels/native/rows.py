@@ -47,11 +47,17 @@ def fold(
     return across(total.value, combine)
 
 
-def exponentiate(out: Value, x: Value, count: Value, highest: Value) -> Value:
+def exponentiate(
+    out: Value,
+    x: Value,
+    count: Value,
+    highest: Value,
+    exp: Callable[[Value], Value] = functions.exp_negative,
+) -> Value:
     """Store `exp(x - highest)` and return its sum."""
     total = Variable(floats(0))
     for index, mask in vectors(count):
-        y = functions.exp_bounded(load(x + 4 * index, mask) - highest)
+        y = exp(load(x + 4 * index, mask) - highest)
         store(out + 4 * index, y, mask)
         total.value += y if mask is None else select(mask, y, 0.0)
     return across(total.value, operator.add)
@@ -80,20 +86,21 @@ def normalize(centred: bool) -> Any:
     def generate(block: Block) -> None:
         out, x, scale, bias = block.operands(4)
         epsilon = emit.splat_bits(block.setting(4))
-        share = 1.0 / emit.splat(block.columns.convert("sitofp", emit.F32))
+        count = emit.splat(block.columns.convert("sitofp", emit.F32))
 
         def normalize_row(row: Value) -> None:
             element = _elements(x.row(row))
-            mean = fold(block.columns, element, operator.add, 0.0) * share if centred else floats(0)
+            mean = fold(block.columns, element, operator.add, 0.0) / count if centred else floats(0)
 
             def square(index: Value, mask: Value | None) -> Value:
                 deviation = element(index, mask) - mean
                 return deviation * deviation
 
-            variance = fold(block.columns, square, operator.add, 0.0) * share
+            variance = fold(block.columns, square, operator.add, 0.0) / count
             factor = 1.0 / functions.builtin("sqrt", variance + epsilon)
             for index, mask in vectors(block.columns):
-                y = (element(index, mask) - mean) * factor * load(scale.address + 4 * index, mask)
+                y = (element(index, mask) - mean) * factor
+                y = emit.rounded("fmul", y, load(scale.address + 4 * index, mask))
                 store(out.row(row) + 4 * index, y + load(bias.address + 4 * index, mask), mask)
 
         for row in loop(block.rows):

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from calrt_async.compiler.internal_ops import Attention
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.tensors import Shape
@@ -18,6 +16,8 @@ from calrt_async.planning.lowering.copies import packed_along
 from calrt_async.planning.lowering.gemm import matrix_strides
 from calrt_async.planning.lowering.sweep import block_size, ceil_div
 from calrt_async.planning.strides import View, coalesce
+
+_WIDEST_FACTOR = 2**16  # the kernel scales after the product, which a wider one may keep in range
 
 
 def attend(builder: Builder, op: Attention, inputs: Sequence[Any]) -> View | None:
@@ -72,8 +72,10 @@ def _scale(op: Attention, factors: Sequence[View]) -> float | None:
         if factor.value is None or factor.size != 1 or factor.rank > 2 or factor.dtype != FLOAT32:
             return None
         number = factor.value.item()
-        scale *= (1 / number if number else math.inf) if divides else number
-    return scale if abs(scale) < np.finfo(FLOAT32).max else None
+        if not 1 / _WIDEST_FACTOR <= abs(number) <= _WIDEST_FACTOR:
+            return None
+        scale *= 1 / number if divides else number
+    return scale if 1 / _WIDEST_FACTOR <= abs(scale) <= _WIDEST_FACTOR else None
 
 
 def _fits(op: Attention, q: View, k: View, v: View, mask: View | None) -> bool:

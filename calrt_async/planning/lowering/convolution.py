@@ -18,9 +18,8 @@ from calrt_async.ops.conv import Conv, Convolution
 from calrt_async.ops.window import Window
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering import gemm, windows
-from calrt_async.planning.lowering.copies import dense, packed_along, padded, reshaped
+from calrt_async.planning.lowering.copies import copy, dense, packed_along, padded, reshaped
 from calrt_async.planning.lowering.lookup import Sums, lowers
-from calrt_async.planning.lowering.movement import fill
 from calrt_async.planning.lowering.sweep import block_size, ceil_div
 from calrt_async.planning.strides import View, channels_last, coalesce
 
@@ -128,23 +127,29 @@ def _winograd(
 
 @lowers(Interleave)
 def _interleave(
-    builder: Builder, op: Interleave, result: TensorType, phases: View, x: View
+    builder: Builder, op: Interleave, result: TensorType, x: View, *parts: View
 ) -> View:
     window, order = op.conv.window(x, TensorType(x.dtype, op.weight_shape)), channels_last(x.rank)
-    rank, (batch, _, *cells) = x.rank - 2, phases.shape
-    split = reshaped(
-        builder, phases, (batch, op.conv.group, *window.strides, op.weight_shape[1], *cells)
-    )
-    pairs = chain(*[(3 + rank + axis, 2 + axis) for axis in range(rank)])
+    rank, (batch, _, *cells) = x.rank - 2, parts[0].shape
     extents = [count * stride for count, stride in zip(cells, window.strides, strict=True)]
     whole = builder.empty(FLOAT32, (*result.shape[:2], *extents), order)
-    if phases.size:
-        fill(builder, whole, split.transposed((0, 1, 2 + rank, *pairs)))
+    zero = builder.constant(np.zeros((), FLOAT32))
+    if whole.size:
+        if sum(part.size for part in parts) < whole.size:
+            copy(builder, whole, zero.broadcast(whole.shape))
+        group, channels = op.conv.group, op.weight_shape[1]
+        phased = (batch, group, channels, *chain(*zip(cells, window.strides, strict=True)))
+        pairs = list(chain(*[(3 + rank + axis, 2 + axis) for axis in range(rank)]))
+        for block, part in zip(op.blocks, parts, strict=True):
+            places = reshaped(builder, whole, phased)
+            for axis, run in enumerate(block):
+                places = places.narrowed(4 + 2 * axis, run.start, len(run))
+            split = reshaped(builder, part, (batch, group, *map(len, block), channels, *cells))
+            copy(builder, places, split.transposed((0, 1, 2 + rank, *pairs)))
 
     ends = [begin + size for begin, size in zip(window.pads_begin, window.output, strict=True)]
     beyond = [(0, max(end - extent, 0)) for end, extent in zip(ends, extents, strict=True)]
     if any(end for _, end in beyond):
-        zero = builder.constant(np.zeros((), FLOAT32))
         whole = padded(builder, whole, [(0, 0), (0, 0), *beyond], zero, order)
     for axis, (begin, size) in enumerate(zip(window.pads_begin, window.output, strict=True), 2):
         whole = whole.narrowed(axis, begin, size)

@@ -10,7 +10,7 @@ from calrt_async.core.dtypes import FLOAT32, INT64
 from calrt_async.core.tensors import TensorType
 from calrt_async.kernels.loader import kernel
 from calrt_async.ops.layout import BlockShuffle, Concat, DepthToSpace, SpaceToDepth, Tile
-from calrt_async.ops.resize import Resize, Sampling, Upsample
+from calrt_async.ops.resize import Resize, Sampling, Upsample, shrinking_first
 from calrt_async.ops.slicing import Gather, Pad
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.copies import copy, dense, padded, reshaped
@@ -19,9 +19,10 @@ from calrt_async.planning.lowering.sweep import sweep
 from calrt_async.planning.strides import View, channels_last, coalesce
 
 _MAX_RESAMPLING_TAPS = 8
+_MAX_TABLE_TAPS = 1 << 17  # a plan keeps its tables, at 12 bytes a tap; numpy makes them in parts
 
 
-def fill(builder: Builder, out: View, x: View) -> View:
+def _fill(builder: Builder, out: View, x: View) -> View:
     """Copy `x` into `out`, each of whose axes is a run of the axes of `x`."""
     copy(builder, reshaped(builder, out, x.shape), x)
     return out
@@ -41,14 +42,14 @@ def _concat(builder: Builder, op: Concat, result: TensorType, *parts: View) -> V
 def _tile(builder: Builder, _op: Tile, result: TensorType, x: View, _repeats: View) -> View:
     shape = chain(*[(whole // n, n) for whole, n in zip(result.shape, x.shape, strict=True)])
     repeated = x.view(tuple(shape), tuple(chain(*[(0, stride) for stride in x.strides])))
-    return fill(builder, builder.empty(x.dtype, result.shape, x.order()), repeated)
+    return _fill(builder, builder.empty(x.dtype, result.shape, x.order()), repeated)
 
 
 @lowers(DepthToSpace, SpaceToDepth)
 def _shuffle(builder: Builder, op: BlockShuffle, result: TensorType, x: View) -> View:
     split, order = op.as_transpose(x.shape)
     out = builder.empty(x.dtype, result.shape, x.order())
-    return fill(builder, out, reshaped(builder, x, split).transposed(order))
+    return _fill(builder, out, reshaped(builder, x, split).transposed(order))
 
 
 @lowers(Pad)
@@ -114,21 +115,22 @@ def _resize(
     builder: Builder, op: Resize, result: TensorType, x: View, *settings: Any
 ) -> View | None:
     samplings = op.samplings(x, *settings)
-    used = [sampling for sampling in samplings if sampling is not None]
-    if not x.size or any(sampling.outside is not None for sampling in used):
+    if not x.size or getattr(op, "coordinate_transformation_mode", "") == "tf_crop_and_resize":
         return None
     repeats = [_repeats(sampling, n) for sampling, n in zip(samplings, x.shape, strict=True)]
     if all(repeats):
         shape, strides = chain(*zip(x.shape, repeats, strict=True)), ((s, 0) for s in x.strides)
         out = builder.empty(x.dtype, result.shape, x.order())
-        return fill(builder, out, x.view(tuple(shape), tuple(chain(*strides))))
-    if x.dtype != FLOAT32 or any(s.indices.shape[1] > _MAX_RESAMPLING_TAPS for s in used):
-        return None
+        return _fill(builder, out, x.view(tuple(shape), tuple(chain(*strides))))
     order = channels_last(x.rank) if x.rank > 2 and samplings[1] is None else range(x.rank)
+    changed = {axis: sampling for axis in reversed(order) if (sampling := samplings[axis])}
+    if x.dtype != FLOAT32 or any(
+        s.taps > _MAX_RESAMPLING_TAPS or s.taps * s.size > _MAX_TABLE_TAPS for s in changed.values()
+    ):
+        return None
     x = dense(builder, x, order)
-    for position, axis in reversed(list(enumerate(order))):
-        if (sampling := samplings[axis]) is not None:
-            x = _resample(builder, x, list(order), position, sampling)
+    for axis in shrinking_first(changed, x.shape):
+        x = _resample(builder, x, list(order), order.index(axis), changed[axis])
     return x
 
 
@@ -136,22 +138,24 @@ def _repeats(sampling: Sampling | None, extent: int) -> int:
     """How often each element is repeated, if that is all that happens along the axis; else 0."""
     if sampling is None:
         return 1
-    size, taps = sampling.indices.shape
-    if taps > 1 or size % extent or not (sampling.weights == 1).all():
+    if sampling.taps > 1 or sampling.size % extent:
         return 0
-    return (
-        size // extent * np.array_equal(sampling.indices[:, 0], np.arange(size) // (size // extent))
+    count = sampling.size // extent
+    return count * all(
+        np.array_equal(indices[:, 0], np.arange(outputs.start, outputs.stop) // count)
+        for outputs, indices, *_ in sampling.tables()
     )
 
 
 def _resample(
     builder: Builder, x: View, order: list[int], position: int, sampling: Sampling
 ) -> View:
-    axis, (size, taps) = order[position], sampling.indices.shape
+    axis, size, taps = order[position], sampling.size, sampling.taps
+    table = sampling.table(0, size)
     out = builder.empty(FLOAT32, (*x.shape[:axis], size, *x.shape[axis + 1 :]), order)
     inner = math.prod([x.shape[i] for i in order[position + 1 :]])
-    offsets = builder.constant(sampling.indices.astype(INT64) * 4 * inner)
-    weights = builder.constant(sampling.weights.astype(FLOAT32))
+    offsets = builder.constant(table.indices.astype(INT64) * 4 * inner)
+    weights = builder.constant(table.weights.astype(FLOAT32))
     outer, (to, source) = coalesce(x.shape, [out.strides, x.strides], order[:position])
     fixed = [0] * len(outer)
     sweep(

@@ -23,7 +23,10 @@ from calrt_async.planning.lowering.lookup import Sums, lowers, try_kernels
 from calrt_async.planning.lowering.sweep import sweep
 from calrt_async.planning.strides import View, coalesce
 
-_COSTLY_TERMS = {"exp": 12, "sigmoid": 20, "erf": 20, "tanh": 20, "div": 6, "sqrt": 6, "literal": 0}
+_COSTLY_TERMS = {
+    "exp": 12, "expm1_negative": 18, "sigmoid": 20, "erf": 20, "tanh": 20, "div": 6, "sqrt": 6,
+    "literal": 0,
+}  # fmt: skip
 
 
 def lower(

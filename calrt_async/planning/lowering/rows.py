@@ -53,7 +53,7 @@ def reduced(builder: Builder, x: View, axes: Collection[int], kind: str) -> View
     """The axes stay, with size 1. Each run of them that is contiguous in memory takes a step."""
     order = [axis for axis in x.order() if x.shape[axis] > 1]
     full_order = [axis for axis in range(x.rank) if x.shape[axis] == 1] + order
-    x = dense(builder, x, full_order)
+    x, total = dense(builder, x, full_order), math.prod([x.shape[axis] for axis in axes])
     while positions := [i for i, axis in enumerate(order) if axis in axes]:
         start = end = positions[-1] + 1
         while start - 1 in positions:
@@ -63,7 +63,7 @@ def reduced(builder: Builder, x: View, axes: Collection[int], kind: str) -> View
             for run in (order[:start], order[start:end], order[end:])
         )
         shape = tuple([1 if axis in order[start:end] else n for axis, n in enumerate(x.shape)])
-        divisor = count if kind == "mean" else 1
+        divisor = total if kind == "mean" and start == positions[0] else 1  # once, at the end
         # A long reduction goes in two rounds, so that threads can share the first.
         parts = next((n for n in _FIRST_ROUND_PARTS if count % n == 0 and count >= 16 * n), 1)
         if parts > 1 and 4 * count * inner >= _TWO_ROUNDS_BYTES:
@@ -143,7 +143,7 @@ def _layer_norm(
     builder: Builder, op: Any, result: TensorType, x: View, scale: View, bias: View | None = None
 ) -> View | None:
     axes = op.axes(x.rank)
-    parameters = [scale, bias or builder.constant(np.zeros((), FLOAT32))]
+    parameters = [scale, bias or builder.constant(np.array(-0.0, FLOAT32))]
     if op.output_count > 1 or any(value.dtype != FLOAT32 for value in (x, *parameters)):
         return None
     row = x.shape[axes[0] :]
@@ -184,7 +184,7 @@ def _group_norm(
     each_channel = (*grouped.shape[:3], 1)
 
     def averaged(value: View) -> View:
-        mean = reduced(builder, reduced(builder, value, (3,), "mean"), (2,), "mean")
+        mean = reduced(builder, value, (2, 3), "mean")
         return dense(builder, mean.broadcast(each_channel))
 
     mean = averaged(grouped)

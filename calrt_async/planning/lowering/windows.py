@@ -37,10 +37,10 @@ def _average_pool(builder: Builder, op: AveragePool, result: TensorType, x: View
         return None
     window = op.window(x)
     counts = [own[:1] if own.min() == own.max() else own for own in op.counts(window, x.shape[2:])]
-    shares = 1 / reduce(np.multiply.outer, counts)
-    shares = shares if shares.size == 1 else np.broadcast_to(shares, window.output)
-    operands, times = [builder.constant(shares.astype(FLOAT32))], (Term("mul", (~0, ~1)),)
-    return finish(builder, slide(builder, "sum", x, window), result.shape, times, operands, FLOAT32)
+    areas = reduce(np.multiply.outer, [own.astype(FLOAT32) for own in counts])
+    areas = areas if areas.size == 1 else np.broadcast_to(areas, window.output)
+    operands, mean = [builder.constant(areas)], (Term("div", (~0, ~1)),)
+    return finish(builder, slide(builder, "sum", x, window), result.shape, mean, operands, FLOAT32)
 
 
 def slide(
