@@ -9,6 +9,7 @@ import numpy as np
 
 from calrt_async.compiler.draft import Scope
 from calrt_async.core.tensors import ALIGNMENT, TensorType, aligned_bytes
+from calrt_async.formats.files import release_pages
 
 _RELEASE_BYTES = 4 << 20
 
@@ -48,13 +49,13 @@ def gather_weights(scope: Scope, names: Iterable[str]) -> tuple[np.ndarray, dict
             stored.flags.writeable = False
             x.value = stored
         unreleased += x.nbytes
-        if unreleased > _RELEASE_BYTES and _release_pages(source):
+        if unreleased > _RELEASE_BYTES and _release_if_mapped(source):
             unreleased = 0
     block.flags.writeable = False
     return block, weights
 
 
-def _release_pages(array: np.ndarray) -> bool:
+def _release_if_mapped(array: np.ndarray) -> bool:
     """Take a mapped file out of resident memory, so that weights are not held twice at the peak."""
     owner: Any = array
     while isinstance(owner, np.ndarray):
@@ -62,6 +63,6 @@ def _release_pages(array: np.ndarray) -> bool:
     is_mapped = (
         isinstance(owner, memoryview) and owner.readonly and isinstance(owner.obj, mmap.mmap)
     )
-    if is_mapped and hasattr(mmap, "MADV_DONTNEED"):
-        owner.obj.madvise(mmap.MADV_DONTNEED)
+    if is_mapped:
+        release_pages(owner.obj)
     return is_mapped

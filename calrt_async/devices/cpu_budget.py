@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 
@@ -19,10 +20,12 @@ def _quotas(root: Path) -> Iterator[int]:
             continue
         # A limit binds all groups below it, and a container often sees its own group as the root.
         own = Path(group.lstrip("/"))
-        for ancestor in (own, *own.parents):
-            folder = root / "sys/fs/cgroup" / controllers / ancestor
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            words = " ".join(_read(folder / name) for name in files).split()
+        mounts, files = [root / "sys/fs/cgroup"], ["cpu.max"]
+        if controllers:  # version 1, whose folder may list them in any order
+            mounts = [x for x in mounts[0].glob("*cpu*") if "cpu" in x.name.split(",")]
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        for mount, ancestor in product(mounts, (own, *own.parents)):
+            words = " ".join(_read(mount / ancestor / name) for name in files).split()
             if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
                 yield math.ceil(int(words[0]) / int(words[1]))
 

@@ -1,5 +1,6 @@
 """Turning whatever a caller passes into the arrays that a model declares."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -104,11 +105,8 @@ class _Input:
 
     def _as_array(self, given: Any) -> np.ndarray:
         try:
-            if hasattr(given, "__dlpack__") and not hasattr(given, "__array__"):
-                x = np.from_dlpack(given)
-            else:
-                # As objects, strings keep trailing NULs and numbers do not pass for text.
-                x = np.asarray(given, object if self.dtype == dtypes.STRING else None)
+            # As objects, strings keep trailing NULs and numbers do not pass for text.
+            x = _read_array(given, object if self.dtype == dtypes.STRING else None)
         except Exception as error:
             raise self._error(f"cannot be read as an array: {error}") from error
         try:
@@ -151,6 +149,20 @@ class _Input:
 
     def _error(self, fault: str) -> InputError:
         return InputError(f"input {self.name!r} {fault}")
+
+
+def _read_array(given: Any, dtype: type | None) -> np.ndarray:
+    if not hasattr(given, "__dlpack__"):
+        return np.asarray(given, dtype)
+    if not hasattr(given, "__array__"):
+        return np.from_dlpack(given)
+    try:
+        return np.asarray(given, dtype)
+    except Exception:
+        # Some libraries forbid implicit conversion. If both fail, the first says more.
+        with contextlib.suppress(Exception):
+            return np.from_dlpack(given)
+        raise
 
 
 def _convert(x: np.ndarray, dtype: np.dtype) -> np.ndarray:

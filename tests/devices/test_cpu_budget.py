@@ -19,6 +19,11 @@ from calrt_async.devices.cpu_budget import available_cpus
             {"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
             4,
         ),
+        (
+            "4:cpuacct,cpu:/docker/1\n3:cpuset:/",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "300000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            3,
+        ),
         ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
         ("", {}, 16),
     ],

@@ -20,6 +20,11 @@ class OnlyDLPack:
         self.__dlpack__, self.__dlpack_device__ = x.__dlpack__, x.__dlpack_device__
 
 
+class NoImplicitConversion(OnlyDLPack):
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("convert it yourself")
+
+
 @pytest.mark.parametrize(
     "given",
     [
@@ -31,12 +36,18 @@ class OnlyDLPack:
         np.array([1, 2], ml_dtypes.bfloat16),
         np.frombuffer(b"\0" + np.float32([1, 2]).tobytes(), np.float32, offset=1),
         OnlyDLPack(np.float32([2, 1])[::-1]),
+        NoImplicitConversion(np.float32([1, 2])),
     ],
 )
 def test_any_array_like_becomes_a_plain_array(given):
     (x,) = checker(np.float32, (2,)).check(given)
     np.testing.assert_array_equal(x, np.float32([1, 2]), strict=True)
     assert x.flags.c_contiguous and x.flags.aligned
+
+
+def test_an_array_that_refuses_both_ways_is_quoted():
+    with pytest.raises(InputError, match="convert it yourself"):
+        checker(np.float32).check(NoImplicitConversion(np.array([1], ">f4")))
 
 
 @settings(max_examples=300)
