@@ -4,10 +4,11 @@ A quantized operator becomes its float form between DequantizeLinear and Quantiz
 the pattern that the compiler knows. Attributes reach a body only by reference, never as text.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Final
 
+import numpy as np
 import onnx
 import onnx.parser
 
@@ -17,7 +18,9 @@ CONTRIB_DOMAIN: Final = "com.microsoft"
 class _Call:
     """A node, as a body sees it: its inputs are `x0`, `x1`..., and its outputs `y0`, `y1`..."""
 
-    def __init__(self, node: onnx.NodeProto) -> None:
+    def __init__(self, node: onnx.NodeProto, dtypes: Sequence[np.dtype | None]) -> None:
+        self.dtypes = dtypes
+        """Of the inputs, where known."""
         self._inputs = node.input
         self._attributes = {attribute.name: attribute for attribute in node.attribute}
         self.input_count = len(node.input)
@@ -94,7 +97,7 @@ def _gemm(call: _Call) -> str:
 def _matmul_n_bits(call: _Call) -> str | None:
     """Weights of a few bits, in blocks along the inner axis. They are unpacked once, at load."""
     bits, block = call.integer("bits", 4), call.integer("block_size")
-    if bits not in (2, 4, 8) or block < 1 or call.has(4):
+    if bits not in (2, 4, 8) or block < 1 or call.has(4) or call.integer("weight_prepacked"):
         return None
     inner, columns = call.integer("K"), call.integer("N")
     shifts = range(0, 8, bits)
@@ -117,17 +120,33 @@ def _matmul_n_bits(call: _Call) -> str | None:
         steps = Reshape (x2, by_column)
         scales = Flatten (steps)
         {unpacked("codes", "x1", inner)}"""
-    if call.has(3):
-        body += unpacked("zeros", "x3", -(-inner // block))
-    else:
+    dequantize = f"DequantizeLinear <axis = 1, block_size = {block}>"
+    if not call.has(3):
         middle = f"uint8[1] {{{1 << (bits - 1)}}}"
         body += f" blocks = Shape (scales) zeros = ConstantOfShape <value = {middle}> (blocks)"
+        body += f" weights = {dequantize} (codes, scales, zeros)"
+    elif call.dtypes[3] is None or call.dtypes[3] == np.uint8:
+        body += unpacked("zeros", "x3", -(-inner // block))
+        body += f" weights = {dequantize} (codes, scales, zeros)"
+    else:  # real numbers, one for each block, which DequantizeLinear cannot take
+        body += f"""
+            first = Constant <value_int = 0> ()
+            one = Constant <value_int = 1> ()
+            inner = Constant <value_int = {inner}> ()
+            block = Constant <value_int = {block}> ()
+            positions = Range (first, inner, one)
+            blocks = Div (positions, block)
+            zeros_by_column = Reshape (x3, by_column)
+            zeros = Flatten (zeros_by_column)
+            each_zero = Gather <axis = 1> (zeros, blocks)
+            each_scale = Gather <axis = 1> (scales, blocks)
+            real_codes = CastLike (codes, scales)
+            centred = Sub (real_codes, each_zero)
+            weights = Mul (centred, each_scale)"""
     product = (
         "product = MatMul (x0, b) y0 = Add (product, x5)" if call.has(5) else "y0 = MatMul (x0, b)"
     )
-    return f"""{body}
-        weights = DequantizeLinear <axis = 1, block_size = {block}> (codes, scales, zeros)
-        b = Transpose (weights) {product}"""
+    return f"{body} b = Transpose (weights) {product}"
 
 
 def _gelu(approximate: str, call: _Call) -> str:
@@ -175,12 +194,34 @@ BODIES: Final[dict[str, Callable[[_Call], str | None]]] = {
 }
 """Each gives None for a variant that it does not cover."""
 
+# An attribute from a later ONNX Runtime may change the meaning, so a node with one is left alone.
+ATTRIBUTES: Final = {
+    "DequantizeLinear": "axis",
+    "MatMulNBits": "K N accuracy_level bits block_size weight_prepacked",
+    "QGemm": "alpha transA transB",
+    "QLinearAveragePool": "auto_pad ceil_mode channels_last count_include_pad kernel_shape pads "
+    "strides",
+    "QLinearConcat": "axis",
+    "QLinearGlobalAveragePool": "channels_last",
+    "QLinearLeakyRelu": "alpha",
+    "QLinearSoftmax": "axis opset",
+    "QuantizeLinear": "axis",
+    "QuickGelu": "alpha",
+    "SkipLayerNormalization": "epsilon",
+}
 
-def contrib_function(node: onnx.NodeProto) -> onnx.FunctionProto | None:
+
+def contrib_function(
+    node: onnx.NodeProto, dtypes: Sequence[np.dtype | None]
+) -> onnx.FunctionProto | None:
     """The node in terms of standard operators, if it is one of those above."""
     if node.domain != CONTRIB_DOMAIN or node.op_type not in BODIES:
         return None
-    body = BODIES[node.op_type](_Call(node))
+    known = ATTRIBUTES.get(node.op_type, "").split()
+    # ONNX leaves names that begin with two underscores to tools, for their notes.
+    if any(x.name not in known and x.name[:2] != "__" for x in node.attribute):
+        return None
+    body = BODIES[node.op_type](_Call(node, dtypes))
     if body is None:
         return None
     # Nine inputs cover every fixed signature; the reader omits those that the node lacks.

@@ -150,7 +150,8 @@ class GraphReader:
             if schema is not None:
                 function = schema.function(proto, input_types)
             elif function is None:
-                function = contrib_function(proto)
+                dtypes = [self._types[x].dtype if x in self._types else None for x in inputs]
+                function = contrib_function(proto, dtypes)
             if function is not None:
                 self._expand(function, proto, node, scope)
                 return
