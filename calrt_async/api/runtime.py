@@ -133,7 +133,8 @@ class Runtime:
         """Read and compile a model, off the event loop, and put it on its devices.
 
         Args:
-            source: A path (ONNX or calbin), bytes, an `onnx.ModelProto` or a `Calbin`.
+            source: A path or an `hf://` address (ONNX or calbin), bytes, an `onnx.ModelProto` or
+                a `Calbin`.
             name: Which model of a calbin.
             device: A backend (all its devices, as a pool), one device, or a list of either.
             queue_size: How many requests may wait; 1,024 by default.

@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from calrt_async.errors import InputError, ModelError, UnsupportedError
+from calrt_async.errors import InputError
+from calrt_async.formats.hub import locate as locate
 
 if TYPE_CHECKING:
     from calrt_async.core.graph import ModelSource
-
-HUB_SCHEME = "hf://"
-
-
-def locate(model: str) -> Path:
-    """The model's local path. One on the hub is downloaded into the hub's cache first."""
-    if model.lower().startswith(HUB_SCHEME):
-        return _download(model)
-    return Path(model)
 
 
 def read(path: Path, name: str | None) -> ModelSource:
@@ -29,34 +21,3 @@ def read(path: Path, name: str | None) -> ModelSource:
     if name is None and len(names) > 1:
         raise InputError(f"{str(path)!r} holds the models {list(names)}; choose one with --name")
     return read_model(path, name=name, implements=OperatorRegistry().implements)
-
-
-def _download(address: str) -> Path:
-    parts = address[len(HUB_SCHEME) :].split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise InputError(f"{address!r} is not of the form hf://OWNER/REPO[@REVISION]/FILE")
-    owner, repository, file = parts
-    repository, _, revision = repository.partition("@")
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError as error:
-        raise UnsupportedError(
-            "models on the hub need an extra: pip install 'calrt-async[hub]'"
-        ) from error
-
-    def fetch(name: str) -> Path:
-        try:
-            return Path(hf_hub_download(f"{owner}/{repository}", name, revision=revision or None))
-        except Exception as error:  # the hub's client passes on whatever its transports raise
-            reason = " ".join(str(error.__cause__ or error).split())
-            raise ModelError(f"cannot fetch {name!r} of {owner}/{repository}: {reason}") from error
-
-    path = fetch(file)
-    if path.suffix.lower() == ".onnx":
-        from calrt_async.formats.onnx_reader import external_files
-
-        for location in external_files(path):
-            relative = PurePosixPath(location)
-            if not relative.is_absolute() and ".." not in relative.parts:  # reading refuses those
-                fetch(str(PurePosixPath(file).parent / relative))
-    return path

@@ -10,7 +10,6 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, Final
 
 import attrs
@@ -22,6 +21,7 @@ from calrt_async.core.graph import Graph, ModelSource
 from calrt_async.errors import ClosedError, InputError, ModelError
 from calrt_async.formats.files import Contents, PathLike, map_file, release_pages
 from calrt_async.formats.graph_json import GraphDecoder, GraphEncoder, expect, expect_list
+from calrt_async.formats.hub import locate
 from calrt_async.formats.quantization import with_quantization
 
 VERSION: Final = 1
@@ -62,10 +62,11 @@ class CalbinReader:
             raise InputError(
                 f"a calbin is opened from a path or bytes, not {type(source).__name__}"
             )
-        self.path = None if isinstance(source, bytes) else Path(source)
+        source = source if isinstance(source, bytes) else locate(source)
+        self.path = None if isinstance(source, bytes) else source
         """Where the calbin was opened, or None if it was given as bytes."""
         self._label = "the calbin" if self.path is None else f"calbin {str(self.path)!r}"
-        contents = source if isinstance(source, bytes) else map_file(Path(source))
+        contents = source if isinstance(source, bytes) else map_file(source)
         self._contents: Contents | None = contents
         members = self._list_members(contents)
         with self._reporting_damage():

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import onnx
@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from calrt_async.core.graph import ModelSource
 from calrt_async.core.limits import MAX_NESTING
 from calrt_async.errors import CalrtError, InputError, ModelError
+from calrt_async.formats.external_data import relative_path
 from calrt_async.formats.files import Contents, PathLike, map_file, release_pages
 from calrt_async.formats.onnx_graph import GraphReader, Implements
 from calrt_async.formats.onnx_tensors import TensorReader
@@ -50,7 +51,7 @@ def read_tensor(path: PathLike) -> np.ndarray:
         raise InputError(f"{os.fspath(path)!r} is not an ONNX tensor: {error}") from error
 
 
-def external_files(path: PathLike) -> list[str]:
+def external_files(path: PathLike) -> list[PurePosixPath]:
     """The files that hold a model's external data, relative to its folder. None is opened."""
     locations: set[str] = set()
     pending: list[Message] = [_parse(map_file(Path(path)))]
@@ -62,7 +63,7 @@ def external_files(path: PathLike) -> list[str]:
         for field, value in message.ListFields():
             if field.message_type is not None:
                 pending += [value] if isinstance(value, Message) else value
-    return sorted(locations)
+    return sorted({relative_path(location) for location in locations})
 
 
 def _parse(contents: Contents) -> onnx.ModelProto:

@@ -1,8 +1,7 @@
 """From ONNX's tensors to read-only arrays, wherever their data lies."""
 
 import math
-import os
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +11,7 @@ from onnx import TensorProto, numpy_helper
 from calrt_async.core.limits import check_size
 from calrt_async.errors import ModelError
 from calrt_async.formats import onnx_wire
+from calrt_async.formats.external_data import find_external_data
 from calrt_async.formats.files import Contents, map_file
 from calrt_async.formats.onnx_types import read_dtype, text
 
@@ -94,24 +94,8 @@ class TensorReader:
         if self._path is None:
             raise ModelError(f"its data is in the file {location!r}, so load the model by its path")
         if location not in self._external:
-            self._external[location] = map_file(_locate(self._path, location))
+            self._external[location] = map_file(find_external_data(self._path, location))
         return self._external[location]
-
-
-def _locate(model: Path, location: str) -> Path:
-    """Find external data, which a model may only keep in or below its own folder."""
-    relative = PureWindowsPath(location)  # understands both kinds of separator, and drives
-    if not relative.parts or relative.anchor or ".." in relative.parts:
-        raise ModelError(f"external data {location!r} is not a path inside the model's folder")
-    # The model may be a link. Its data then lies beside the file that it leads to or, as in a
-    # Hugging Face cache, is another link into that file's folder.
-    folder = Path(os.path.realpath(model.parent))
-    link_folder = Path(os.path.realpath(model)).parent
-    places = [each.joinpath(*relative.parts) for each in (folder, link_folder)]
-    target = Path(os.path.realpath(next(filter(os.path.lexists, places), places[0])))
-    if not (target.is_relative_to(folder) or target.is_relative_to(link_folder)):
-        raise ModelError(f"external data {location!r} is a link out of the model's folder")
-    return target
 
 
 def _span(contents: Contents, start: int, stop: int) -> np.ndarray:

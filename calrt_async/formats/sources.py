@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -10,17 +9,20 @@ import attrs
 from calrt_async.core.graph import ModelSource
 from calrt_async.formats.calbin_file import MAGIC, CalbinReader
 from calrt_async.formats.files import map_file
+from calrt_async.formats.hub import is_hub_address, locate
 
 
 def read_model(
     source: Any, *, name: str | None = None, implements: Callable[[str, str, int], bool]
 ) -> ModelSource:
-    """Read a path or bytes (ONNX or calbin), an open calbin or an `onnx.ModelProto`.
+    """Read a path, hub address or bytes (ONNX or calbin), an open calbin or an `onnx.ModelProto`.
 
     `name` picks a model from a calbin, and names any other.
     """
     if isinstance(source, bytearray | memoryview):
         source = bytes(source)
+    elif is_hub_address(source):
+        source = locate(source)
     calbin = _as_calbin(source)
     if calbin is not None:
         return calbin.read(name)
@@ -42,7 +44,7 @@ def _as_calbin(source: Any) -> CalbinReader | None:
     if isinstance(source, bytes):
         return CalbinReader(source) if source.startswith(MAGIC) else None
     if isinstance(source, str | os.PathLike):
-        path = Path(source)
+        path = locate(source)
         # The suffix counts too, so that a calbin with a damaged start is reported as one.
         if path.suffix.lower() == ".calbin" or map_file(path)[: len(MAGIC)] == MAGIC:
             return CalbinReader(path)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from calrt_async.errors import InputError, UnsupportedError
+from calrt_async.formats.hub import locate
 from calrt_async.formats.sources import model_names
 from calrt_async.serve.protocol import model_metadata
 
@@ -20,7 +21,7 @@ def load_models(
 ) -> dict[str, Model]:
     """Load an ONNX file under its stem, and each model of a calbin under its own name."""
     models = {}
-    for name, (path, member) in _name_models(map(Path, paths)).items():
+    for name, (path, member) in _name_models(map(locate, paths)).items():
         model = runtime.load_sync(path, name=member, **load_options)
         try:
             model_metadata(name, model.inputs, model.outputs)

@@ -9,6 +9,7 @@ from starlette.applications import Starlette
 
 from calrt_async import Runtime
 from calrt_async.errors import DeviceLostError, InputError
+from calrt_async.formats.hub import is_hub_address
 from calrt_async.serve.app import create_app
 from calrt_async.serve.bodies import MAX_BODY_BYTES
 from calrt_async.serve.loading import load_models
@@ -40,7 +41,7 @@ def create_deployment(
     settings["ray_actor_options"] = {"num_cpus": threads, **settings.get("ray_actor_options", {})}
     return serve.deployment(**settings)(serve.ingress()(_Replica)).bind(
         # A replica's working directory is not this process's.
-        [os.path.abspath(path) for path in paths],
+        [path if is_hub_address(path) else os.path.abspath(path) for path in paths],
         {"threads": threads, "options": options},
         {"device": device, **(load_options or {})},
         max_body_bytes,

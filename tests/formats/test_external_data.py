@@ -64,14 +64,53 @@ def test_external_data_needs_a_path(read, tmp_path, monkeypatch):
         read(save_model(tmp_path / "m.onnx", "data").read_bytes())
 
 
-def test_good_external_data_in_a_hugging_face_cache(read, tmp_path):
-    save_model(tmp_path / "blobs/1a2b", "model.onnx_data")
-    WEIGHTS.tofile(tmp_path / "blobs/3c4d")
-    snapshot = tmp_path / "snapshots/main/onnx"
+def hub_snapshot(cache, *, shared):
+    """A model in a Hugging Face cache. The `shared` files lie in the store of all repositories."""
+    blobs = cache / "models--owner--repo/blobs"
+    save_model(blobs / "1a2b", "m.data")
+    WEIGHTS.tofile(blobs / "3c4d")
+    snapshot = blobs.with_name("snapshots") / "c0ffee/onnx"
     snapshot.mkdir(parents=True)
-    (snapshot / "model.onnx").symlink_to("../../../blobs/1a2b")
-    (snapshot / "model.onnx_data").symlink_to("../../../blobs/3c4d")
-    np.testing.assert_array_equal(read(snapshot / "model.onnx").graph.constants["w"], WEIGHTS)
+    for name, blob in {"m.onnx": "1a2b", "m.data": "3c4d"}.items():
+        (snapshot / name).symlink_to(f"../../../blobs/{blob}")
+        if name in shared:
+            (cache / "blobs" / blob[:2]).mkdir(parents=True)
+            (blobs / blob).rename(cache / "blobs" / blob[:2] / blob)
+            (blobs / blob).symlink_to(f"../../blobs/{blob[:2]}/{blob}")
+    return snapshot
+
+
+@pytest.mark.parametrize("shared", [(), ("m.onnx",), ("m.data",), ("m.onnx", "m.data")])
+def test_good_external_data_in_a_hugging_face_cache(read, tmp_path, shared):
+    snapshot = hub_snapshot(tmp_path / "disk", shared=shared)
+    (tmp_path / "moved").symlink_to("disk")
+    (tmp_path / "latest.onnx").symlink_to(snapshot / "m.onnx")
+    through_a_link = tmp_path / "moved" / snapshot.relative_to(tmp_path / "disk")
+    for path in (snapshot / "m.onnx", through_a_link / "m.onnx", tmp_path / "latest.onnx"):
+        np.testing.assert_array_equal(read(path).graph.constants["w"], WEIGHTS)
+
+
+@pytest.mark.parametrize("place", ["outside", "hub/token", "hub/models--other--repo/blobs/3c4d"])
+@pytest.mark.parametrize("hop", range(3))
+def test_external_data_escapes_a_hugging_face_cache(read, tmp_path, hop, place):
+    snapshot = hub_snapshot(tmp_path / "hub", shared=["m.data"])
+    (tmp_path / place).parent.mkdir(parents=True, exist_ok=True)
+    WEIGHTS.tofile(tmp_path / place)
+    link = snapshot / "m.data"
+    for _ in range(hop):
+        link = link.parent.resolve() / link.readlink()
+    link.unlink()
+    link.symlink_to(tmp_path / place)
+    with pytest.raises(ModelError, match="link out of the model's folder"):
+        read(snapshot / "m.onnx")
+
+
+def test_external_data_escapes_by_a_store_that_is_a_link(read, tmp_path):
+    snapshot = hub_snapshot(tmp_path / "hub", shared=["m.data"])
+    (tmp_path / "hub/blobs").rename(tmp_path / "outside")
+    (tmp_path / "hub/blobs").symlink_to(tmp_path / "outside")
+    with pytest.raises(ModelError, match="link out of the model's folder"):
+        read(snapshot / "m.onnx")
 
 
 def test_good_external_data_beside_the_target_of_a_link(read, tmp_path):
