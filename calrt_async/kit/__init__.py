@@ -5,7 +5,9 @@ Run `python -m calrt_async.kit BACKEND`, or subclass `BackendConformance` among 
 
 import pytest
 
-pytest.register_assert_rewrite("calrt_async.kit.rig", "calrt_async.kit.suite")
+pytest.register_assert_rewrite(
+    *(f"calrt_async.kit.{name}" for name in ("cancelling", "overlap", "rig", "suite"))
+)
 
 from calrt_async.kit.suite import BackendConformance  # noqa: E402
 

@@ -5,19 +5,18 @@ from __future__ import annotations
 import gc
 import time
 import tracemalloc
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pytest
 
-from calrt_async.backend import hookimpl
 from calrt_async.errors import UnsupportedError
-from calrt_async.kit.cases import CASES, EXTENT, Case
+from calrt_async.kit.cases import CASES, EXTENT, LONG_CASES, Case
 
 if TYPE_CHECKING:
     from calrt_async import Model, Runtime
-    from calrt_async.backend import Request
+    from calrt_async.kit.probe import Probe
 
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "int8": 6e-2}
 """By `DeviceInfo.precision`: the largest error, as a share of the largest expected value."""
@@ -25,24 +24,9 @@ TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "int8": 6e-2}
 PATIENCE = 120.0
 """Seconds after which a wait counts as a hang. A first request may have kernels to compile."""
 
-
-class Probe:
-    """A plugin that shows tests what crosses `calrt_infer`, before the core can mend it."""
-
-    def __init__(self) -> None:
-        self.before: Callable[[Request], object] = lambda request: None
-        self.after: Callable[[Request, Sequence[Any] | None], object] = lambda request, result: None
-        """Gets the outputs, or None if the backend raised."""
-
-    @hookimpl(wrapper=True)
-    def calrt_infer(self, request: Request) -> Generator[None, Sequence[Any], Sequence[Any]]:
-        self.before(request)
-        outputs = None
-        try:
-            outputs = yield
-            return outputs
-        finally:
-            self.after(request, outputs)
+THREADS = 2
+_MOST_SLOTS = 256  # so that twice as many requests fit a model's queue
+_LONG_RUN_SECONDS = 0.1
 
 
 class Rig:
@@ -52,6 +36,7 @@ class Rig:
         self.runtime = runtime
         self.device = runtime.device(device)
         self.probe = probe
+        self.slots = min(self.device.info.slots or THREADS, _MOST_SLOTS)
 
     def load(self, case: Case, extent: int | None = EXTENT) -> Model:
         """Load with no fallback to the host, whose answers say nothing about the backend."""
@@ -73,6 +58,29 @@ class Rig:
             return self.load_first(CASES)
         except UnsupportedError as error:
             pytest.fail(f"{self.device.name} runs none of the kit's models: {error}")
+
+    def load_submitted(self) -> tuple[Model, dict[str, np.ndarray]]:
+        """A model that has run, and an input, for tests of `calrt_submit` alone."""
+        case, model = self.load_any()
+        self.infer(case, model)
+        if not self.probe.submits:
+            pytest.skip("the backend has no calrt_submit")
+        return model, case.feed(0)
+
+    def load_long(self) -> tuple[Model, dict[str, np.ndarray], float]:
+        """A model, an input that keeps the device busy for a while, and the time that it takes."""
+        case, model = self.load_first(LONG_CASES)
+        extent = EXTENT
+        while True:
+            feed = case.feed(0, extent)
+            seconds = min(_time_request(model, feed) for _ in range(2))
+            if seconds >= _LONG_RUN_SECONDS:
+                return model, feed, seconds
+            if extent > 1000:
+                pytest.skip("the device ends the kit's longest request too soon to tell")
+            extent *= 4 if seconds < _LONG_RUN_SECONDS / 4 else 2
+            model.unload().result(PATIENCE)
+            model = self.load(case, extent)
 
     def check(self, case: Case, feed: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
         precision = self.device.info.precision
@@ -98,7 +106,7 @@ class Rig:
         return self.device.memory().used
 
 
-def time_request(model: Model, feed: Mapping[str, Any]) -> float:
+def _time_request(model: Model, feed: Mapping[str, Any]) -> float:
     start = time.perf_counter()
     model.submit(feed).result(PATIENCE)
     return time.perf_counter() - start

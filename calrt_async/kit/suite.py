@@ -3,23 +3,22 @@
 import asyncio
 import contextlib
 import functools
-import queue
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from copy import deepcopy
 from typing import Any, ClassVar, ParamSpec
 
 import numpy as np
 import pytest
 
-from calrt_async import Model, Runtime, errors
-from calrt_async.kit import cases
+from calrt_async import Runtime, errors
+from calrt_async.kit import cancelling, cases, overlap
 from calrt_async.kit.cases import Case
-from calrt_async.kit.rig import PATIENCE, TOLERANCES, Probe, Rig, arrays_left_by, time_request
+from calrt_async.kit.probe import Probe
+from calrt_async.kit.rig import PATIENCE, THREADS, TOLERANCES, Rig, arrays_left_by
 
 P = ParamSpec("P")
-
-_LONG_RUN_SECONDS = 0.1
 
 
 def _optional(test: Callable[P, None]) -> Callable[P, None]:
@@ -54,7 +53,7 @@ class BackendConformance:
     def _open(self, **extra_settings: Any) -> Iterator[Rig]:
         probe, options = Probe(), {self._name: {**self.settings, **extra_settings}}
         with Runtime(
-            threads=2,
+            threads=THREADS,
             options=options,
             plugins=[*self.plugins, probe],
             entry_points=not self.plugins,
@@ -65,6 +64,7 @@ class BackendConformance:
     def rig(self) -> Iterator[Rig]:
         with self._open() as rig:
             yield rig
+            rig.probe.require_settled()  # or closing would wait for ever
 
     def test_discovery_describes_devices(self, rig: Rig) -> None:
         devices = [info for info in rig.runtime.devices() if info.name.startswith(f"{self._name}:")]
@@ -136,12 +136,29 @@ class BackendConformance:
         for (case, _, feed), outputs in zip(jobs, asyncio.run(run_all()), strict=True):
             rig.check(case, feed, outputs)
 
+    @_optional
+    def test_overlap_of_declared_slots_is_real(self, rig: Rig) -> None:
+        if (rig.device.info.slots or 1) == 1:
+            pytest.skip(f"the device declares slots={rig.device.info.slots}")
+        overlap.require_overlap(rig)
+
+    def test_overlap_needs_no_thread_to_wait_in_submit(self, rig: Rig) -> None:
+        overlap.require_prompt_submit(rig)
+
+    def test_cancellation_still_settles_the_backends_future(self, rig: Rig) -> None:
+        model, feed = rig.load_submitted()
+        cancelling.cancel_at(rig, "before", lambda: model.submit(feed))
+        cancelling.cancel_at(rig, "accepted", lambda: model.submit(feed))
+        cancelling.cancel_in_every_slot(rig, model, feed)
+        rig.infer(*rig.load_any())
+
     def test_cancellation_leaves_other_requests_right(self, rig: Rig) -> None:
         case, model = rig.load_any()
         feeds = [case.feed(seed) for seed in range(24)]
         futures = [model.submit(feed) for feed in feeds]
         for future in futures[::2]:
             future.cancel()
+        rig.probe.require_settled()
         for feed, future in zip(feeds[1::2], futures[1::2], strict=True):
             rig.check(case, feed, future.result(PATIENCE))
 
@@ -149,22 +166,28 @@ class BackendConformance:
     def test_cancellation_stops_a_running_request(self, rig: Rig) -> None:
         if not self.interruptible:
             pytest.skip("the backend is declared uninterruptible")
-        model, feed, seconds = _long_request(rig)
+        model, feed, seconds = rig.load_long()
         # On a busy machine the cancellation itself can come late, so one success is enough.
-        stopped = any(_stops_early(rig, model, feed, seconds) for _ in range(5))
-        assert stopped, "cancelled requests ran on; poll request.seat, or use request.on_cancel"
+        stopped = any(cancelling.stops_early(rig, model, feed, seconds) for _ in range(5))
         rig.infer(*rig.load_any())
+        if rig.probe.submits and not stopped:
+            pytest.skip("the device finishes cancelled requests, as calrt_submit allows")
+        assert stopped, "cancelled requests ran on; poll request.seat, or use request.on_cancel"
 
     def test_lifetime_of_outputs_passes_later_requests(self, rig: Rig) -> None:
         case, model = rig.load_any()
-        returned: list[tuple[np.ndarray, np.ndarray]] = []
-        rig.probe.after = lambda _, outputs: returned.extend((y, y.copy()) for y in outputs or ())
-        for seed in range(8):
-            rig.infer(case, model, seed)
+        given: list[tuple[np.ndarray, np.ndarray]] = []
+        rig.probe.watch(after=lambda _, outputs: given.extend((y, y.copy()) for y in outputs or ()))
+        # Enough to come round a ring of buffers that has two for each slot.
+        feeds = [case.feed(seed) for seed in range(max(8, 2 * rig.slots + 1))]
+        futures = [model.submit(feed) for feed in feeds]
+        on_arrival = [deepcopy(dict(future.result(PATIENCE))) for future in futures]
         model.unload().result(PATIENCE)
-        rig.infer(case, rig.load(case), seed=8)
-        intact = all(np.array_equal(output, copy) for output, copy in returned)
-        assert intact, "an output was overwritten after calrt_infer had returned it"
+        rig.load(case).submit(case.feed(len(feeds))).result(PATIENCE)
+        intact = all(output.tobytes() == copy.tobytes() for output, copy in given)
+        assert intact, "an output was overwritten after the backend had handed it over"
+        for feed, outputs in zip(feeds, on_arrival, strict=True):  # It may not be written yet.
+            rig.check(case, feed, outputs)
 
     @_optional
     def test_lifetime_of_outputs_is_apart_from_inputs_and_weights(self, rig: Rig) -> None:
@@ -180,12 +203,27 @@ class BackendConformance:
 
     def test_lifetime_of_inputs_leaves_them_unchanged(self, rig: Rig) -> None:
         case, model = rig.load_any()
-        before: list[np.ndarray] = []
-        after: list[np.ndarray] = []
-        rig.probe.before = lambda request: before.extend(x.copy() for x in request.inputs)
-        rig.probe.after = lambda request, _: after.extend(request.inputs)
-        rig.infer(case, model)
-        assert all(map(np.array_equal, before, after)), "calrt_infer changed its inputs"
+        lent: list[tuple[np.ndarray, np.ndarray]] = []
+        rig.probe.watch(before=lambda request: lent.extend((x, x.copy()) for x in request.inputs))
+        for seed in range(4):  # The later ones give a device time to write after it has settled.
+            rig.infer(case, model, seed)
+        assert all(np.array_equal(x, copy) for x, copy in lent), "the backend changed its inputs"
+
+    @_optional
+    def test_lifetime_of_buffers_ends_with_a_cancelled_requests_future(self, rig: Rig) -> None:
+        model, feed = rig.load_submitted()
+        with model.input_buffer() as inputs, model.output_buffer(inputs) as outputs:
+            for name, x in feed.items():
+                inputs[name].write(x)
+            cancelling.cancel_at(rig, "accepted", lambda: model.submit_buffers(inputs, outputs))
+            with contextlib.suppress(CancelledError):
+                outputs.wait_sync(timeout=PATIENCE)
+            for y in outputs.values():
+                y.write(bytes(y.nbytes))
+            for _ in range(2):  # as long as the cancelled one could still take
+                model.submit(feed).result(PATIENCE)
+            touched = any(any(y.read().tobytes()) for y in outputs.values())
+        assert not touched, "the device wrote to a buffer after its future had settled"
 
     @_optional
     def test_buffers_keep_their_bytes(self, rig: Rig) -> None:
@@ -229,6 +267,7 @@ class BackendConformance:
         futures = [model.submit(case.feed(seed)) for seed in range(8)]
         for future in futures[::2]:
             future.cancel()
+        rig.probe.require_settled()
         model.unload().result(PATIENCE)
         with contextlib.suppress(errors.UnsupportedError):
             rig.load(cases.UNKNOWN_OPERATOR)
@@ -286,33 +325,3 @@ class BackendConformance:
         for thread in set(threading.enumerate()) - before:
             thread.join(2)
             assert not thread.is_alive(), f"thread {thread.name!r} outlived the runtime"
-
-
-def _long_request(rig: Rig) -> tuple[Model, dict[str, np.ndarray], float]:
-    """A model, an input that keeps the device busy long enough to cancel, and the time it takes."""
-    case, model = rig.load_first(cases.LONG_CASES)
-    extent = cases.EXTENT
-    while True:
-        feed = case.feed(0, extent)
-        seconds = min(time_request(model, feed) for _ in range(2))
-        if seconds >= _LONG_RUN_SECONDS:
-            return model, feed, seconds
-        if extent > 1000:
-            pytest.skip("the device ends the kit's longest request too soon to cancel it")
-        extent *= 4 if seconds < _LONG_RUN_SECONDS / 4 else 2
-        model.unload().result(PATIENCE)
-        model = rig.load(case, extent)
-
-
-def _stops_early(rig: Rig, model: Model, feed: Mapping[str, Any], seconds: float) -> bool:
-    """Cancel a tenth of the way in. The backend should raise long before it would have ended."""
-    started = threading.Event()
-    ended: queue.SimpleQueue[Sequence[Any] | None] = queue.SimpleQueue()
-    rig.probe.before = lambda _: started.set()
-    rig.probe.after = lambda _, outputs: ended.put(outputs)
-    future = model.submit(feed)
-    assert started.wait(PATIENCE), "the request never reached calrt_infer"
-    time.sleep(seconds / 10)
-    cancelled_at = time.perf_counter()
-    future.cancel()
-    return ended.get(timeout=PATIENCE) is None and time.perf_counter() - cancelled_at < seconds / 2

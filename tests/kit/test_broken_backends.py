@@ -1,7 +1,5 @@
 """The kit passes a sound backend, and fails it for each fault that is put in on purpose."""
 
-import contextlib
-import inspect
 import threading
 
 import numpy as np
@@ -10,7 +8,8 @@ import pytest
 from calrt_async import backend
 from calrt_async.backend import BackendInfo, DeviceInfo, hookimpl
 from calrt_async.errors import InputError, UnsupportedError
-from calrt_async.kit import BackendConformance, cases
+from calrt_async.kit import cases
+from tests.kit.running import FAILURE, run_kit_test
 from tests.support.models import run_onnxruntime
 
 
@@ -101,22 +100,12 @@ class Flawed:
         return outputs
 
 
-def run_kit_test(name, flaw):
+def run_flawed(test, flaw):
     plugin = Flawed(flaw)
-
-    class Suite(BackendConformance):
-        backend = "flawed"
-        plugins = (plugin,)
-
-    suite = Suite()
-    test = getattr(suite, f"test_{name}")
-    with contextlib.ExitStack() as stack:
-        stack.callback(plugin.finished.set)
-        fixtures = {"rig": lambda: stack.enter_context(suite._open()), "case": lambda: cases.CONV}
-        try:
-            test(**{key: fixtures[key]() for key in inspect.signature(test).parameters})
-        except pytest.skip.Exception as skip:
-            raise RuntimeError("the kit skipped the test") from skip
+    try:
+        run_kit_test(test, plugin)
+    finally:
+        plugin.finished.set()
 
 
 ALIASING = "lifetime_of_outputs_is_apart_from_inputs_and_weights"
@@ -147,9 +136,9 @@ ALIASING = "lifetime_of_outputs_is_apart_from_inputs_and_weights"
     ],
 )
 def test_the_kit_fails_a_backend_that(flaw, test, message):
-    run_kit_test(test, flaw=None)
-    with pytest.raises((AssertionError, pytest.fail.Exception), match=message):
-        run_kit_test(test, flaw)
+    run_flawed(test, flaw=None)
+    with pytest.raises(FAILURE, match=message):
+        run_flawed(test, flaw)
 
 
 @pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.name)

@@ -4,8 +4,6 @@ import inspect
 import re
 from pathlib import Path
 
-import pytest
-
 from calrt_async import backend
 from calrt_async.backend import hookspecs
 from tests.kit.installing import install, run_python
@@ -13,26 +11,27 @@ from tests.kit.installing import install, run_python
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def tutorial_code(language):
-    text = (DOCS / "plugins.md").read_text(encoding="utf-8")
+def tutorial_code(language, until="## The conformance kit"):
+    text, _ = (DOCS / "plugins.md").read_text(encoding="utf-8").split(until)
     return "\n\n".join(re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
 
 
-@pytest.fixture
-def installed(tmp_path):
+def follow_tutorial(tmp_path, **how_far):
     project = tmp_path / "calrt-abacus"
     project.mkdir()
     (project / "pyproject.toml").write_text(tutorial_code("toml"))
-    (project / "calrt_abacus.py").write_text(tutorial_code("python"))
+    (project / "calrt_abacus.py").write_text(tutorial_code("python", **how_far))
     (tmp_path / "test_abacus.py").write_text(tutorial_code("py"))
     return install(project, tmp_path / "site")
 
 
-def test_the_tutorials_plugin_passes_the_kit_and_fails_it_once_broken(installed, tmp_path):
+def test_the_tutorials_plugin_passes_the_kit_and_fails_it_once_broken(tmp_path):
+    installed = follow_tutorial(tmp_path, until="## 8. Complete by callback")
     result = run_python("-m", "pytest", "-v", "test_abacus.py", env=installed, cwd=tmp_path)
     assert result.returncode == 0, result.stdout
     for test in ("answers_are_right[matmul]", "stops_a_running_request", "device_is_given_back"):
         assert f"{test} PASSED" in result.stdout
+    assert "slots_is_real PASSED" in result.stdout
     assert "answers_are_right[conv] SKIPPED" in result.stdout
 
     module = tmp_path / "site" / "calrt_abacus.py"
@@ -41,6 +40,14 @@ def test_the_tutorials_plugin_passes_the_kit_and_fails_it_once_broken(installed,
     result = run_python("-m", "calrt_async.kit", *arguments, env=installed, cwd=tmp_path)
     assert result.returncode == 1
     assert "device memory leaked" in result.stdout
+
+
+def test_the_tutorials_callback_driven_device_passes_the_kit(tmp_path):
+    installed = follow_tutorial(tmp_path)
+    result = run_python("-m", "pytest", "-v", "test_abacus.py", env=installed, cwd=tmp_path)
+    assert result.returncode == 0, result.stdout
+    for test in ("right[matmul]", "wait_in_submit", "backends_future", "stops_a_running_request"):
+        assert f"{test} PASSED" in result.stdout
 
 
 def test_the_reference_has_every_hook_and_every_name():
