@@ -23,6 +23,8 @@ from calrt_async.ops.reductions import lowest
 from calrt_async.ops.slicing import require_in_range
 from calrt_async.ops.window import Window, Windowed
 
+_COUNTS_AT_ONCE = 1 << 16  # their temporaries are ten times the size of the outputs that they serve
+
 
 @attrs.frozen(kw_only=True)
 class Pool(Windowed):
@@ -112,17 +114,21 @@ class AveragePool(Pool):
             low, high = 0, extent
             if self.count_include_pad:
                 low, high = -begin, extent + window.pads_end[axis]
-            starts = np.arange(window.output[axis]) * window.strides[axis] - begin
-            first = np.maximum(-((starts - low) // dilation), 0)
-            stop = np.minimum(-((starts - high) // dilation), window.kernel[axis])
-            # A window that holds only padding sums to zero, and so is its average.
-            counts.append(np.maximum(stop - first, 1))
+            counts.append(np.empty(window.output[axis], np.int32))
+            for at in range(0, window.output[axis], _COUNTS_AT_ONCE):
+                part = counts[axis][at : at + _COUNTS_AT_ONCE]
+                starts = np.arange(at, at + len(part)) * window.strides[axis] - begin
+                first = np.maximum(-((starts - low) // dilation), 0)
+                stop = np.minimum(-((starts - high) // dilation), window.kernel[axis])
+                # A window that holds only padding sums to zero, and so is its average.
+                part[:] = np.maximum(stop - first, 1)
         return counts
 
     def compute(self, x: np.ndarray) -> np.ndarray:
         window = self.window(TensorType.of(x))
         y = _pool(widen(x), window, np.add, 0)
-        y /= reduce(np.multiply.outer, self.counts(window, x.shape[2:]))
+        counts = [own.astype(y.dtype) for own in self.counts(window, x.shape[2:])]
+        y /= reduce(np.multiply.outer, counts)
         return y.astype(x.dtype, copy=False)
 
 

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
-from calrt_async.core.dtypes import FLOATS, INTEGERS, NUMBERS, widen
+from calrt_async.core.dtypes import FLOATS, INTEGERS, NUMBERS
 from calrt_async.core.limits import check_size
 from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
@@ -125,25 +125,22 @@ class Resize(Operator):
     ) -> np.ndarray:
         samplings = self.samplings(TensorType.of(x), *map(known, (roi, scales, sizes)))
         changed = {axis: sampling for axis, sampling in enumerate(samplings) if sampling}
-        y, outside = x, []
-        for axis in shrinking_first(changed, x.shape):
-            source = y if self.mode == "nearest" else widen(y)
-            exact = self.mode == "nearest" or source.dtype in FLOATS
-            shape = (*y.shape[:axis], changed[axis].size, *y.shape[axis + 1 :])
-            y = np.empty(shape, source.dtype if exact else np.float64)
+        y, outside, order = x, [], shrinking_first(changed, x.shape)
+        for axis in order:
+            source, shape = y, (*y.shape[:axis], changed[axis].size, *y.shape[axis + 1 :])
+            is_final = self.mode == "nearest" or axis == order[-1]
+            y = np.empty(shape, x.dtype if is_final else _working_dtype(x.dtype))
             for table in changed[axis].tables():
                 part = (*[slice(None)] * axis, table.outputs)
                 if self.mode == "nearest":
                     y[part] = source.take(table.indices[:, 0], axis)
                 else:
-                    y[part] = _interpolate(source, axis, table)
+                    y[part] = _within(y.dtype, _interpolate(source, axis, table))
                 if table.outside is not None:
                     outside.append((axis, table.outputs, table.outside))
         for axis, outputs, chosen in outside:
-            y.swapaxes(0, axis)[outputs][chosen] = self.extrapolation_value
-        if x.dtype in INTEGERS and y.dtype != x.dtype:
-            y = np.clip(np.rint(y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-        return y.astype(x.dtype, copy=False)
+            y.swapaxes(0, axis)[outputs][chosen] = _within(y.dtype, self.extrapolation_value)
+        return y
 
     def _axes(
         self,
@@ -317,8 +314,18 @@ def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
     return np.select([distance <= 1, distance < 2], [near, far])
 
 
+def _working_dtype(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float32 if dtype in FLOATS and dtype.itemsize <= 4 else np.float64)
+
+
+def _within(dtype: np.dtype, y: Any) -> Any:
+    if dtype not in INTEGERS:
+        return y
+    return np.clip(np.rint(y), np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def _interpolate(x: np.ndarray, axis: int, table: Table) -> np.ndarray:
-    weights = table.weights.astype(x.dtype if x.dtype in FLOATS else np.float64)
+    weights = table.weights.astype(_working_dtype(x.dtype))
     weights = weights.reshape(weights.shape + (1,) * (x.ndim - axis - 1))
 
     def term(tap: int) -> np.ndarray:
@@ -326,6 +333,6 @@ def _interpolate(x: np.ndarray, axis: int, table: Table) -> np.ndarray:
         return np.where(weights[:, tap], x.take(table.indices[:, tap], axis), 0) * weights[:, tap]
 
     y = term(0)
-    for tap in range(1, weights.shape[1]):
+    for tap in range(1, table.indices.shape[1]):
         y += term(tap)
     return y

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
@@ -23,6 +23,7 @@ from calrt_async.ops.conv import Convolution
 
 # Each spatial axis multiplies the number of taps by two or four.
 _MAX_RANK = 8
+_POINTS_AT_ONCE = 1 << 15  # as the taps of a point take far more memory than its result
 
 Taps = list[tuple[np.ndarray, np.ndarray]]
 """Along one axis: the pixel and the weight of each tap, for every point."""
@@ -51,10 +52,15 @@ class GridSample(Operator):
         return (TensorType(x.dtype, (*x.shape[:2], *grid.shape[1:-1])),)
 
     def compute(self, x: np.ndarray, grid: np.ndarray) -> np.ndarray:
-        # A grid lists its coordinates from the innermost axis to the outermost.
-        coordinates = np.moveaxis(dtypes.widen(grid), -1, 0)[::-1]
-        taps = [self._axis_taps(*pair) for pair in zip(coordinates, x.shape[2:], strict=True)]
-        return np.moveaxis(_interpolate(x, taps), -1, 1).astype(x.dtype, copy=False)
+        pixels, count = _channels_last(x), math.prod(grid.shape[1:-1])
+        points = grid.reshape(len(x), count, x.ndim - 2)
+        y = np.empty((*x.shape[:2], count), x.dtype)
+        for part in _parts(count, len(x)):
+            # A grid lists its coordinates from the innermost axis to the outermost.
+            coordinates = np.moveaxis(dtypes.widen(points[:, part]), -1, 0)[::-1]
+            taps = [self._axis_taps(*pair) for pair in zip(coordinates, x.shape[2:], strict=True)]
+            y[..., part] = _interpolate(pixels, taps)
+        return y.reshape(*x.shape[:2], *grid.shape[1:-1])
 
     def _axis_taps(self, coordinate: np.ndarray, size: int) -> Taps:
         if self.align_corners:
@@ -124,19 +130,20 @@ class DeformConv(Convolution):
         offsets = dtypes.widen(offset).reshape(*points[:2], axes, points[2])
         kernel = np.indices(window.kernel).reshape(axes, -1, 1)
         output = np.indices(window.output).reshape(axes, 1, -1)
-        taps = []
-        for axis in range(axes):
-            regular = kernel[axis] * window.dilations[axis] + output[axis] * window.strides[axis]
-            start = (regular - window.pads_begin[axis]).astype(offsets.dtype)
-            taps.append(_linear_taps(start + offsets[:, :, axis]))
-        columns = np.moveaxis(_interpolate(images, taps), -1, 1)
-        if mask is not None:
-            columns = columns * dtypes.widen(mask).reshape(points)[:, None]
-
-        depth = math.prod(w.shape[1:])
+        pixels, depth = _channels_last(images), math.prod(w.shape[1:])
         filters = dtypes.widen(w).reshape(self.group, len(w) // self.group, depth)
-        y = filters @ columns.reshape(batch, self.group, depth, points[2])
-        y = y.reshape(batch, len(w), points[2])
+        y = np.empty((batch, len(w), points[2]), filters.dtype)
+        for part in _parts(points[2], points[0] * points[1]):
+            taps = []
+            for axis in range(axes):
+                regular = kernel[axis] * window.dilations[axis] - window.pads_begin[axis]
+                start = regular + output[axis, :, part] * window.strides[axis]
+                taps.append(_linear_taps(start.astype(offsets.dtype) + offsets[:, :, axis, part]))
+            columns = _interpolate(pixels, taps)
+            if mask is not None:
+                columns = columns * dtypes.widen(mask.reshape(points)[:, None, :, part])
+            sums = filters @ columns.reshape(batch, self.group, depth, columns.shape[-1])
+            y[..., part] = sums.reshape(y[..., part].shape)
         if bias is not None:
             y += dtypes.widen(bias)[:, None]
         return y.reshape(batch, len(w), *window.output).astype(x.dtype, copy=False)
@@ -161,19 +168,27 @@ def _cubic_taps(points: np.ndarray) -> Taps:
     return taps
 
 
-def _interpolate(x: np.ndarray, taps: Sequence[Taps]) -> np.ndarray:
-    """Sum over every choice of one tap an axis; taps outside `x` read zero. Channels come last."""
+def _parts(count: int, points_each: int) -> Iterator[slice]:
+    step = max(_POINTS_AT_ONCE // max(points_each, 1), 1)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def _channels_last(x: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(np.moveaxis(dtypes.widen(x), 1, -1))
+
+
+def _interpolate(pixels: np.ndarray, taps: Sequence[Taps]) -> np.ndarray:
+    """Sum over every choice of one tap an axis; taps outside read zero. Channels come second."""
     shape = taps[0][0][0].shape
-    pixels = np.ascontiguousarray(np.moveaxis(dtypes.widen(x), 1, -1))
-    images = np.arange(len(x)).reshape(len(x), *[1] * (len(shape) - 1))
-    y = np.zeros((*shape, x.shape[1]), np.promote_types(pixels.dtype, np.float32))
+    images = np.arange(len(pixels)).reshape(len(pixels), *[1] * (len(shape) - 1))
+    y = np.zeros((*shape, pixels.shape[-1]), np.promote_types(pixels.dtype, np.float32))
     for choice in itertools.product(*taps):
         weight, positions = np.ones(shape, y.dtype), []
-        for (pixel, share), size in zip(choice, x.shape[2:], strict=True):
+        for (pixel, share), size in zip(choice, pixels.shape[1:-1], strict=True):
             inside = (pixel >= 0) & (pixel < size)
             weight *= np.where(inside, share, 0)
             positions.append(np.where(inside, pixel, 0).astype(np.intp))
         samples = pixels[images, *positions]
         samples[weight == 0] = 0  # or a NaN that the tap does not touch would come through
         y += samples * weight[..., None]
-    return y
+    return np.moveaxis(y, -1, 1)

@@ -173,21 +173,10 @@ class Pad(Operator):
         widths = self.widths(TensorType.of(x), known(pads), None, known(axes))
         if self.mode == "constant":
             return _pad_constant(x, widths, self.fill(value))
-        for axis, (begin, end) in enumerate(widths):
-            if begin or end:
-                x = x.take(self.sources(x.shape[axis], begin, end), axis)
-        return x
-
-    def sources(self, extent: int, begin: int, end: int) -> np.ndarray:
-        """For the modes that repeat the input: where along one axis each output comes from."""
-        first, kept = max(-begin, 0), extent + min(begin, 0) + min(end, 0)
-        positions = np.arange(extent + begin + end) - max(begin, 0)
-        if self.mode == "edge" or kept <= 1:
-            return first + np.clip(positions, 0, kept - 1)
-        if self.mode == "wrap":
-            return first + positions % kept
-        period = 2 * (kept - 1)
-        return first + np.minimum(positions % period, -positions % period)
+        cuts = [(min(begin, 0), min(end, 0)) for begin, end in widths]
+        kept = _pad_constant(x, cuts, None) if np.any(cuts) else x
+        borders = [(max(begin, 0), max(end, 0)) for begin, end in widths]
+        return np.pad(kept, borders, self.mode) if np.any(borders) else kept  # type: ignore[call-overload]
 
 
 @operator("CenterCropPad", since=18)

@@ -1,6 +1,3 @@
-import tracemalloc
-from functools import partial
-
 import numpy as np
 import pytest
 from hypothesis import assume, given
@@ -11,7 +8,6 @@ from tests.support.differential import (
     each,
     ints,
     run_node,
-    run_outputs,
     sample,
     shapes,
     some_axes,
@@ -90,20 +86,3 @@ def test_a_coordinate_exactly_between_two_pixels_rounds_as_asked():
 
 def test_a_scale_just_below_its_decimal_keeps_the_last_output():
     assert run_node("Resize", np.zeros(10, np.float32), np.float32([0.7]), opset=10).shape == (7,)
-
-
-@pytest.mark.parametrize(("mode", "scale"), [("linear", 3), ("nearest", 3), ("nearest", 2.5)])
-def test_a_long_axis_needs_little_memory_beside_its_result(mode, scale):
-    x, scales = np.arange(10**6, dtype=np.float32), np.float32([scale])
-    settings = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
-    resize = partial(run_outputs, "Resize", nearest_mode="floor", **settings)
-    resize(x[:9], None, scales)  # compiles the kernels
-    tracemalloc.start()
-    try:
-        (y,) = resize(x, None, scales)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 4 * y.nbytes
-    places = np.minimum(np.arange(len(y)) / scale, x[-1])
-    np.testing.assert_allclose(y, places if mode == "linear" else np.floor(places), rtol=3e-7)

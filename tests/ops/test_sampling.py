@@ -42,3 +42,10 @@ def test_a_sample_outside_the_image_is_zero_whatever_the_image_holds():
     x = np.full((1, 1, 2, 2), np.nan, np.float32)
     (y,) = run_outputs("GridSample", x, np.full((1, 1, 1, 2), 9, np.float32))
     assert y.item() == 0
+
+
+def test_a_large_deformable_convolution_without_offsets_is_a_plain_one():
+    x, w = normal(1, 2, 80, 80), normal(3, 2, 3, 3)
+    (y,) = run_outputs("DeformConv", x, w, np.zeros((1, 18, 78, 78), np.float32))
+    windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (2, 3))
+    np.testing.assert_allclose(y, np.einsum("nchwij,ocij->nohw", windows, w), atol=1e-4)

@@ -46,13 +46,16 @@ def _matmul(
 def _product(builder: Builder, a: View, b: View, shape: Shape) -> Sums:
     if not b.has_packed(-2):
         b = packed_along(builder, b, -1)
-    batches = gemm.Batches()
+    batches, order = gemm.Batches(), list(range(len(shape)))
+    a = packed_along(builder, a, -1).broadcast((*shape[:-1], a.shape[-1]))
     if math.prod(b.shape[:-2]) > 1:
-        b = b.broadcast((*shape[:-2], *b.shape[-2:]))
-        batches = gemm.Batches(math.prod(shape[:-2]), by_rows=True)
-    rows, weights = _rows(builder, a, (*shape[:-1], a.shape[-1])), gemm.pack_at_run_time(builder, b)
+        # Axes along which `b` repeats count as rows, so that each matrix is packed only once.
+        stack = (1,) * (len(shape) - b.rank) + b.shape[:-2]
+        order[:-2] = sorted(order[:-2], key=lambda axis: stack[axis] != shape[axis])
+        batches, a = gemm.Batches(math.prod(stack), by_rows=True), a.transposed(order)
+    rows, weights = _rows(builder, a, a.shape), gemm.pack_at_run_time(builder, b)
     launch = partial(gemm.launch, builder, "matmul", rows, weights, shape[-1], batches, "float", ())
-    return Sums(range(len(shape)), FLOAT32, launch)
+    return Sums(order, FLOAT32, launch)
 
 
 def _rows(builder: Builder, a: View, shape: Shape) -> gemm.RowGrid:
