@@ -44,9 +44,11 @@ class Watch(IntEnum):
     """What later nodes could make of a moved rounding in a value."""
 
     NONE = 0
-    ZEROS = 1
+    NOISE = 1
+    """A narrower float rounds it again, which shows an error of many last bits."""
+    ZEROS = 2
     """A division, root or logarithm tells zero from noise around it."""
-    BITS = 2
+    BITS = 3
     """A comparison, rounding or cast may turn on the last bit."""
 
 

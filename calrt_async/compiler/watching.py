@@ -7,7 +7,7 @@ into anything. All that such a node depends on is *watched*. See docs/numerics.m
 import numpy as np
 
 from calrt_async.compiler.draft import Call, Draft, Watch
-from calrt_async.core.dtypes import FLOATS, ONNX_DTYPES
+from calrt_async.core.dtypes import FLOATS, HALVES, ONNX_DTYPES
 from calrt_async.ops.cast import Cast
 from calrt_async.ops.control import If
 from calrt_async.ops.registry import is_built_in
@@ -36,10 +36,12 @@ _CONTINUOUS = _KEEPING_SIGN | _NEVER_NEGATIVE | _POSITIVE | _DEQUANTIZING | _nam
     BatchNormalization LayerNormalization RMSNormalization InstanceNormalization GroupNormalization
     Concat Pad CenterCropPad DepthToSpace SpaceToDepth Col2Im Trilu ReverseSequence GatherElements
     GatherND Scatter ScatterElements ScatterND TensorScatter SequenceConstruct SequenceInsert
-    SequenceAt SplitToSequence ConcatFromSequence""")  # fmt: skip
+    SequenceAt SplitToSequence ConcatFromSequence EyeLike RandomNormalLike RandomUniformLike
+""")  # fmt: skip
 """Whatever is not listed, custom operators included, is taken to decide something."""
 
 _ANY_SIGN, _AT_LEAST_ZERO, _ABOVE_ZERO = range(3)
+_FAINT = 1e-3  # a floor below this holds off only the square of noise
 _LARGEST_INSPECTED = 4096  # elements of a constant; more would mean reading the weights
 
 
@@ -55,6 +57,7 @@ class _Watcher:
         self._scope = scope = draft.scope
         self._signs: dict[str, int] = {}
         self._shares: set[str] = set()
+        self._squares: set[str] = set()
         self._quantized: set[str] = set()
         self._from_floats = {name for name in draft.inputs if scope.has_dtype(name, *FLOATS)}
         for call in draft.walk():
@@ -65,6 +68,8 @@ class _Watcher:
                 self._from_floats.update(call.outputs)
             if kind == "Softmax":
                 self._shares.update(call.outputs)
+            if self._is_square(kind, call.inputs):
+                self._squares.update(call.outputs)
             self._signs[call.outputs[0]] = self._sign_of_result(kind, call)
 
     def look_back(self, draft: Draft) -> None:
@@ -92,8 +97,9 @@ class _Watcher:
     def _own_level(self, call: Call) -> Watch:
         """How closely the call itself looks at all its inputs."""
         op, kind = call.op, _kind(call)
-        if isinstance(op, Cast) and not _is_to_float(op):
-            return Watch.BITS
+        if kind == "Cast" and isinstance(op, Cast):
+            to = ONNX_DTYPES.get(op.to)
+            return Watch.NOISE if to in HALVES else Watch.NONE if to in FLOATS else Watch.BITS
         if kind in _QUANTIZING:  # a quantized model has accepted far more noise than one rounding
             return Watch.NONE if call.inputs[0] in self._quantized else Watch.BITS
         if kind == "IsNaN" and call.inputs[0] in self._shares:  # it finds rows masked throughout
@@ -115,34 +121,36 @@ class _Watcher:
             return sign == _ABOVE_ZERO or exponent in (1, 2, 3, 4)
         return kind in ("Sqrt", "Reciprocal") and sign == _ABOVE_ZERO
 
-    def _sign(self, name: str) -> int:
+    def _is_square(self, kind: str, inputs: list[str]) -> bool:
+        """Or a mean or norm of squares, which is zero only if all of them are."""
+        if kind in ("Mul", "Pow"):
+            return inputs[0] == inputs[1] if kind == "Mul" else self._scope.scalar(inputs[1]) == 2
+        is_norm = kind in ("ReduceL2", "ReduceSumSquare")
+        return is_norm or (kind in _KEEPING_SIGN and inputs[0] in self._squares)
+
+    def _sign(self, name: str, floor: float = 0) -> int:
         value = self._scope.constants.get(name)
         if value is None or value.dtype not in FLOATS or value.size > _LARGEST_INSPECTED:
             return self._signs.get(name, _ANY_SIGN)
-        return _ABOVE_ZERO if np.all(value > 0) else int(np.all(value >= 0))
+        return _ABOVE_ZERO if np.all(value > floor) else int(np.all(value >= 0))
 
     def _sign_of_result(self, kind: str, call: Call) -> int:
-        inputs = call.inputs
+        inputs, is_square = call.inputs, call.outputs[0] in self._squares
         if kind in _POSITIVE or kind in _NEVER_NEGATIVE:
             return _ABOVE_ZERO if kind in _POSITIVE else _AT_LEAST_ZERO
-        if kind in _KEEPING_SIGN:
-            return self._sign(inputs[0])
-        if kind == "Pow":
-            return max(self._sign(inputs[0]), int(self._scope.scalar(inputs[1]) == 2))
-        if kind not in ("Add", "Mul", "Div", "Max", "Clip"):
+        if kind in _KEEPING_SIGN or kind == "Pow":
+            return max(self._sign(inputs[0]), int(is_square))
+        if kind in ("Mul", "Div"):
+            return max(min(map(self._sign, inputs)), int(is_square))
+        if kind not in ("Add", "Max", "Clip"):
             return _ANY_SIGN
-        signs = [self._sign(name) for name in inputs]
-        if kind == "Add":
-            return max(signs) if min(signs) else _ANY_SIGN
+        floor = _FAINT if self._squares.isdisjoint(inputs) else 0
+        signs = [self._sign(name, floor) for name in inputs]
         if kind == "Clip":
-            low = getattr(call.op, "min", None)
-            return _ABOVE_ZERO if low is not None and low > 0 else max(signs[:2])
-        return max(signs) if kind == "Max" else max(min(signs), int(inputs[0] == inputs[1]))
+            low = getattr(call.op, "min", None) or 0
+            return _ABOVE_ZERO if low > floor else max(signs[:2])
+        return max(signs) if kind == "Max" or min(signs) else _ANY_SIGN
 
 
 def _kind(call: Call) -> str:
     return call.op.op_type if is_built_in(type(call.op)) else ""
-
-
-def _is_to_float(op: Cast) -> bool:
-    return op.to in ONNX_DTYPES and ONNX_DTYPES[op.to] in FLOATS

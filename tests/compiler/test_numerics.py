@@ -61,7 +61,10 @@ BRANCH = "b () => (float[1,16,8,8] z) { z = Identity(c) }"
         ("y = Sigmoid(c)", False),
         ("s = Mul(c, c)  e = Add(s, one)  r = Sqrt(e)  y = Div(c, r)", False),
         ("s = Shape(c)  f = Cast <to = 1> (s)  n = ReduceMax(f)  y = Div(c, n)", False),
-        ("h = Cast <to = 10> (c)  y = Cast <to = 1> (h)", False),
+        ("h = Cast <to = 10> (c)  y = Cast <to = 1> (h)", True),
+        ("h = Cast <to = 11> (c)  y = Cast <to = 1> (h)", False),
+        ("f = Max(c, one)  y = Div(c, f)", False),
+        ("f = Max(c, faint)  y = Div(c, f)", True),
         ("t = Transpose <perm = [0,1,3,2]> (c)  r = Relu(t)  y = Sign(r)", True),
         ("d = Conv <pads = [1,1,1,1]> (c, w)  y = Floor(d)", True),
         ("i = ArgMax <axis = 1> (c)  f = Cast <to = 1> (i)  y = Add(x, f)", True),
@@ -80,11 +83,23 @@ def test_winograd_is_used_only_where_nothing_watches(text, is_watched):
             c = Conv <pads = [1,1,1,1]> (x, w)  {text} }}""",
         w=np.ones((16, 16, 3, 3), F),
         one=F(1),
+        faint=F(1e-8),
     )
     feed = {"x": (random(1, 16, 8, 8) > 2.6).astype(F), "flag": np.array(True)}
     (y,), kinds = run_traced(model, feed)
     assert ("winograd" not in kinds) == is_watched
     np.testing.assert_allclose(y, run_onnxruntime(model, feed)[0], atol=0 if is_watched else 1e-3)
+
+
+def test_a_dequantized_sum_does_not_wrap_around():
+    model = parse_model(
+        """g (uint8[1,40000] x) => (float[1,1] y) {
+            a = DequantizeLinear(x, s)  b = DequantizeLinear(w, s)  y = MatMul(a, b) }""",
+        w=np.full((40000, 1), 255, np.uint8),
+        s=F(1),
+    )
+    (y,) = run_compiled(model, {"x": np.full((1, 40000), 255, np.uint8)})
+    np.testing.assert_allclose(y, 40000 * 255**2, rtol=1e-3)
 
 
 def test_requantizing_keeps_the_patterns():
@@ -106,6 +121,7 @@ HALF_BRANCH = "b () => (float16[8,32] z) { z = Abs(p) }"
         "y = Identity(p)",
         "t = Transpose(p)  y = Transpose(t)",
         "y = Max(p, p)",
+        "y = Mul(p, one)",
         "f = Cast <to = 1> (p)  y = Cast <to = 10> (f)",
         f"y = If <then_branch = {HALF_BRANCH}, else_branch = {HALF_BRANCH}> (flag)",
     ],
@@ -115,6 +131,7 @@ def test_all_readers_of_a_half_see_one_value(other):
         f"""g (float16[8,16] x, bool flag) => (float16[8,32] gap, float16[8,32] y) {{
             p = MatMul(x, w)  {other}  gap = Sub(p, y) }}""",
         w=abs(random(16, 32, dtype=H)),
+        one=H(1),
     )
     gap, y = run_compiled(model, {"x": abs(random(8, 16, dtype=H)), "flag": np.array(True)})
     assert y.all()

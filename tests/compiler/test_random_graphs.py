@@ -46,7 +46,7 @@ def check(seed):
             assert (got.dtype, got.shape) == (graph.dtype, want.value.shape)
             if want.certainty != Certainty.UNKNOWN:
                 np.testing.assert_allclose(
-                    got.astype(np.float32), want.value, 0, want.tolerance, err_msg=f"{name} {own}"
+                    got.astype(float), want.value, 0, want.tolerance, err_msg=f"{name} {own}"
                 )
             counts[want.certainty.name] += 1
     return counts

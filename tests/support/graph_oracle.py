@@ -27,7 +27,7 @@ _NOISE = 1e-5
 
 class Certainty(IntEnum):
     UNKNOWN = 0
-    """It follows from a NaN, or from a sharp node's view of an open rounding."""
+    """It follows from a NaN, an empty tensor, or a sharp node's view of an open rounding."""
     CLOSE = 1
     EXACT_IF_WATCHED = 2
     EXACT = 3
@@ -53,7 +53,7 @@ def expect(graph, x):
         values[name] = _rounded(graph, _run(node, inputs))
         least = min(certainty[name] for name in node.input)
         is_open = node.op_type in _INEXACT or (node.op_type in _SUMS and not _are_small(inputs))
-        if not all(np.isfinite(value).all() for value in inputs):
+        if not all(value.size and np.isfinite(value).all() for value in inputs):
             least = Certainty.UNKNOWN
         if name in graph.sharp:
             is_exact = least >= Certainty.EXACT_IF_WATCHED
@@ -71,7 +71,7 @@ def expect(graph, x):
         ulp = float(ml_dtypes.finfo(graph.dtype).eps) * _largest(values[name])
         stray = _largest(values[name] - shaken[name])
         tolerance = 0 if certainty[name] == Certainty.EXACT else 8 * stray + 4 * ulp + _NOISE
-        return Expected(values[name], certainty[name], tolerance)
+        return Expected(values[name].astype(float), certainty[name], tolerance)
 
     with np.errstate(all="ignore"):
         return [expected(name) for name in graph.outputs]

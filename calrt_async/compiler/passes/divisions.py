@@ -7,7 +7,7 @@ multiply-add, gives the quotient itself unless that all but lies halfway between
 import numpy as np
 
 from calrt_async.compiler import formulas
-from calrt_async.compiler.draft import Call, Editor
+from calrt_async.compiler.draft import Call, Editor, Watch
 from calrt_async.compiler.internal_ops import PackedProduct, Quotient
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.kernels.target import target
@@ -21,7 +21,8 @@ def multiply_instead(edit: Editor, call: Call) -> str | None:
     follows = type(call.op) in formulas.OPERATORS and any(n in edit.notes for n in call.inputs)
     if not follows and not isinstance(call.op, PackedProduct):
         return None
-    result = _quotient(edit, *call.inputs) if type(call.op) is Div and not edit.watch else None
+    is_open = type(call.op) is Div and edit.watch < Watch.ZEROS
+    result = _quotient(edit, *call.inputs) if is_open else None
     edit.notes[result or call.outputs[0]] = None
     return result
 

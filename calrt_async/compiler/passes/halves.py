@@ -5,14 +5,12 @@ from collections.abc import Sequence
 import attrs
 
 from calrt_async.compiler import formulas
-from calrt_async.compiler.draft import Call, Draft, Editor, Scope
+from calrt_async.compiler.draft import Call, Draft, Editor, Scope, Watch
 from calrt_async.core.dtypes import FLOAT32, HALVES, ONNX_NUMBERS
 from calrt_async.core.tensors import TensorInfo
 from calrt_async.ops import (
-    activations,
     conv,
     einsum,
-    elementwise,
     layout,
     matmul,
     normalization,
@@ -40,26 +38,33 @@ MOVING = {
     views.Reshape, views.Flatten, views.Squeeze, views.Unsqueeze, layout.Transpose, layout.Expand,
     layout.Concat, layout.Split, layout.Tile, slicing.Slice, slicing.Gather, slicing.Pad,
 }  # fmt: skip
-_PICKING = {
-    *MOVING, elementwise.Where, elementwise.Max, elementwise.Min, elementwise.Neg, elementwise.Abs,
-    activations.Relu, activations.LeakyRelu, activations.PRelu, activations.Clip, resize.Resize,
-    pooling.MaxPool, pooling.GlobalMaxPool, reductions.ReduceMax, reductions.ReduceMin,
+_PASSING = {
+    *formulas.OPERATORS, resize.Resize, pooling.MaxPool, pooling.GlobalMaxPool,
+    reductions.ReduceMax, reductions.ReduceMin,
 }  # fmt: skip
-"""These pass some of their input on, so their result may be held against it."""
+"""These may pass an input on unchanged, as a mask does, and a later node hold one to the other."""
 _TO_FLOAT32 = Cast(to=ONNX_NUMBERS[FLOAT32])
 
 
 def find_rounded(draft: Draft) -> set[str]:
     """Values that no reader may take in float32, because one sees or depends on their rounding."""
-    rounded = set(draft.scope.watched)
+    rounded = {name for name, watch in draft.scope.watched.items() if watch >= Watch.ZEROS}
+    bodies = [body for call in draft.walk() for body in call.bodies.values()]
+    computed_on = {name for body in bodies for name in body.outputs}
 
     def visit(graph: Draft) -> None:
         rounded.update(graph.outputs)
         for call in reversed(graph.calls):
             for body in call.bodies.values():
                 visit(body)
-            passes_on = type(call.op) in _PICKING and not rounded.isdisjoint(call.outputs)
-            if passes_on or not (_can_widen(graph.scope, call) or isinstance(call.op, ShapeReader)):
+            if isinstance(call.op, ShapeReader):
+                continue
+            kind, is_computed_on = type(call.op), not computed_on.isdisjoint(call.outputs)
+            if kind not in MOVING or is_computed_on:
+                computed_on.update(call.reads)
+            passes_on = kind in MOVING or (kind in _PASSING and is_computed_on)
+            is_rounded = not rounded.isdisjoint(call.outputs)
+            if (passes_on and is_rounded) or not _can_widen(graph.scope, call):
                 rounded.update(call.reads)
 
     visit(draft)

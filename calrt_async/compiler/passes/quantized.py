@@ -20,6 +20,7 @@ from calrt_async.ops.pooling import MaxPool
 from calrt_async.ops.reductions import ReduceMax, ReduceMin
 
 BYTES = (UINT8, INT8)
+_DEEPEST_SUM = 2**31 // 255**2  # more terms could wrap around in int32, as floats would not
 
 
 class Codes(NamedTuple):
@@ -55,13 +56,16 @@ def use_integer_products(edit: Editor, call: Call) -> str | None:
     if isinstance(op, Gemm) and (op.transA or op.alpha != 1 or op.beta != 1):
         return None
     output_axis = 0 if type(op) is Conv or (isinstance(op, Gemm) and op.transB) else 1
+    weights = scope.constants[w.codes]
+    if weights.size > _DEEPEST_SUM * weights.shape[output_axis]:
+        return None
     if scope.constants[w.scale].size > 1 and w_call.op.axis not in (
         output_axis,
         output_axis - rank,
     ):
         return None
     if type(op) is Gemm and op.transB:
-        w = w._replace(codes=scope.derive((w.codes, "T"), lambda: scope.constants[w.codes].T))
+        w = w._replace(codes=scope.derive((w.codes, "T"), lambda: weights.T))
     sums, scale = _multiply(edit, op, x, w), _joint_scale(edit, x, w)
     if len(call.inputs) < 3 or not call.inputs[2]:
         return edit.emit(math.Mul(), sums, scale)
