@@ -25,17 +25,19 @@ def submit_buffers(
     dispatcher.check_open(model.main)
     landed: Future[None] = Future()
     buffers = BufferJob(inputs, outputs, partial(landed._succeed, None))
-    on_host = isinstance(buffers.home, OnHost)
+    job = None
     try:
+        buffers.claim()
+        on_host = isinstance(buffers.home, OnHost)
         job = (_host_job if on_host else _pinned_job)(model, buffers, priority)
         job.copied = True
+        future = dispatcher.submit(job, wait=wait)
         if on_host:
-            future = _stored_in(buffers, dispatcher.submit(job, wait=wait))
+            future = _stored_in(buffers, future)
     except BaseException:
-        buffers.finish()
+        if job is None or job.buffers is None or not job.withdrawn:  # or the dispatcher will
+            buffers.finish()
         raise
-    if not on_host:
-        future = dispatcher.submit(job, wait=wait)  # From here on, it hands the buffers back.
     outputs._last_request = landed, future
     return future
 

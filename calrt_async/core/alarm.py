@@ -8,6 +8,8 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 
+from calrt_async.core.interrupts import start_daemon
+
 log = logging.getLogger(__name__)
 
 
@@ -22,7 +24,7 @@ class Alarm:
         self._entries: dict[Hashable, tuple[float, Callable[[], object]]] = {}
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._asleep_until = math.inf
-        self._stopped = False
+        self._started = self._stopped = False
         self._name = name
         self._thread: threading.Thread | None = None
         self._watching = threading.Lock()
@@ -39,8 +41,9 @@ class Alarm:
         self._entries[key] = deadline, action
         if deadline < self._asleep_until:
             self._wakes.put(None)
-        if self._thread is None and not self._stopped:
-            threading.Thread(target=self._watch, name=self._name, daemon=True).start()
+        if not (self._started or self._stopped):
+            start_daemon(self._name, self._watch)
+            self._started = True
 
     def clear(self, key: Hashable) -> bool:
         """Whether that was in time to keep the action from being called."""

@@ -46,12 +46,12 @@ class OpenDevice:
         self.lost_at = 0.0
         """The `time.monotonic()` of its last loss."""
         self.closed = False
-        self.suspensions = 0
+        self.suspensions: set[object] = set()
         self.generation = 0
         """Changes whenever the contents of device memory are lost."""
         self.deployments: set[Occupant] = set()
-        self.on_loss: Callable[[], None] = self.clear
-        """Called once the device has been suspended by a loss. It must lead to a `clear`."""
+        self.on_loss: Callable[[object], None] = self.clear
+        """Called with the suspension that a loss began. It must lead to a `clear`."""
         self.on_return: Callable[[], None] = lambda: None
         self._users: set[object] = set()
         self._gate = threading.RLock()  # Ctrl-C can strike inside a Condition's own `with`.
@@ -67,9 +67,9 @@ class OpenDevice:
             if self.lost or self.closed or generation not in (None, self.generation):
                 return
             self.lost_at, self.lost = time.monotonic(), True
-            self.suspend(wipe=True)
+            self.suspend(suspension := object(), wipe=True)
         log.warning("%s was lost", self.name)
-        self.on_loss()
+        self.on_loss(suspension)
 
     def device_returned(self) -> None:
         if self.lost:
@@ -99,14 +99,16 @@ class OpenDevice:
         if self.lost:
             raise DeviceLostError(f"{self.name} was lost")
 
-    def suspend(self, *, wipe: bool) -> None:
+    def suspend(self, suspension: object, *, wipe: bool) -> None:
         with self._gate:
-            self.suspensions += 1
+            self.suspensions.add(suspension)
             if wipe:
                 self.generation += 1
             self._changed.notify_all()
 
-    def clear(self, *, reset: bool = False, stuck: Collection[Occupant] = ()) -> None:
+    def clear(
+        self, suspension: object, *, reset: bool = False, stuck: Collection[Occupant] = ()
+    ) -> None:
         """End one suspension: release every model, and perhaps reset the device itself.
 
         The device may still be reading the weights of `stuck` models, whose requests it has not let
@@ -122,7 +124,7 @@ class OpenDevice:
                         deployment.release()
         finally:
             with self._gate:
-                self.suspensions -= 1
+                self.suspensions.discard(suspension)
                 self._changed.notify_all()
 
     def close(self) -> None:

@@ -65,10 +65,13 @@ class Executor:
         self._fixed_arena, self._keeps_outputs = arena, memory is not None
         self._blocks: dict[int | None, np.ndarray] = {}  # by output index; None for the arena
         self._binding: Binding | None = None
+        self.held_bytes = self.used_bytes = 0
+        """The memory that it keeps between runs, and how much of that the last run needed."""
         self._constants = {n: x.value for n, x in program.constants.items() if x.value is not None}
         self._positions = {name: index for index, name in enumerate(program.staged.outputs)}
 
         self._seat: Seat
+        self._arena_used = 0
         self._on_work: Callable[[Work], None] | None = None
         self._on_step: Callable[[StepInfo, float, float], None] | None = None
 
@@ -90,6 +93,7 @@ class Executor:
         """
         program = self._program
         self._seat, self._on_work, self._on_step = seat, on_work, on_step
+        self._arena_used = self.used_bytes = 0
         try:
             if program.direct_segment is not None:
                 arrays = program.sole_inputs(inputs)
@@ -109,10 +113,11 @@ class Executor:
             raise DeviceMemoryError(f"the host is out of memory: {error}") from error
         finally:
             self._on_work = self._on_step = None
+            self.used_bytes += self._arena_used
 
     def close(self) -> None:
         """Give all memory back."""
-        self._binding = None
+        self._binding, self.held_bytes = None, 0
         while self._blocks:
             self._memory.free(self._blocks.popitem()[1])
 
@@ -122,10 +127,12 @@ class Executor:
             if block is not None:
                 self._memory.free(self._blocks.pop(key))
             block = self._blocks[key] = self._memory.allocate(max(nbytes, 1))
+            self.held_bytes = sum(each.size for each in self._blocks.values())
         return block
 
     def _output(self, index: int, y: TensorType, out: Sequence[np.ndarray] | None) -> np.ndarray:
         if out is None and self._keeps_outputs:
+            self.used_bytes += y.nbytes
             return np.ndarray(y.shape, y.dtype, self._block(index, y.nbytes))
         if out is None:
             return np.empty(y.shape, y.dtype)
@@ -222,6 +229,8 @@ class Executor:
             binding = self._binding
         else:
             binding = self._bind(plan, len(inputs))
+        if plan.arena_bytes > self._arena_used:
+            self._arena_used = plan.arena_bytes
         tensors = [*inputs, *outputs]
         if not binding.point_at(tensors):
             raise InputError("an executor's inputs must be C-contiguous")

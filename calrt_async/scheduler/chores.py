@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from calrt_async.core.interrupts import start_daemon
 from calrt_async.scheduler.future import Future
 
 T = TypeVar("T")
@@ -31,11 +32,9 @@ class Chores:
         future: Future[T] = Future((lambda: True) if cancellable else None)
         with self._lock:
             if len(self._threads) < self._limit:
-                thread = threading.Thread(target=self._work, name=self._name, daemon=True)
-                thread.start()
-                self._threads.add(thread)
-            self._queue.append((future, chore))
+                self._threads.add(start_daemon(self._name, self._work))
             self.pending.add(future)
+            self._queue.append((future, chore))
         return future
 
     def wait(self, timeout: float) -> bool:

@@ -15,10 +15,10 @@ from operator import attrgetter
 from typing import Any
 
 from calrt_async.core.alarm import Alarm
+from calrt_async.core.interrupts import to_the_end
 from calrt_async.devices.request import Need, Pause, snapshot
 from calrt_async.errors import CalrtError, ClosedError, DeviceError, DeviceLostError, QueueFullError
 from calrt_async.scheduler.future import Future
-from calrt_async.scheduler.interrupts import to_the_end
 from calrt_async.scheduler.outcomes import Effects, Outcomes
 from calrt_async.scheduler.outputs import Outputs
 from calrt_async.scheduler.queues import Job, Queue
@@ -52,19 +52,18 @@ class Dispatcher:
     def submit(self, job: Job, *, wait: bool) -> Future[Outputs]:
         """Accept a job. With `wait`, a full queue makes it wait for room instead of raising."""
         queue = job.queue
+        self.check_open(queue)
+        if not job.copied and queue.size < queue.capacity:
+            job.inputs, job.copied = snapshot(job.inputs), True
+        if queue.batching is not None:
+            job.batch_key, job.rows = queue.batching.classify(job.inputs)
         future = job.future = Future(partial(self._withdraw, job))
         try:
-            self.check_open(queue)
-            if not job.copied and queue.size < queue.capacity:
-                job.inputs, job.copied = snapshot(job.inputs), True
-            if queue.batching is not None:
-                job.batch_key, job.rows = queue.batching.classify(job.inputs)
             self._change(self._admit, job, wait)
         except BaseException as error:
-            # Ctrl-C, unlike a refusal, may have come after the job was accepted.
-            if isinstance(error, CalrtError) or not future.cancel():
-                future._withdraw = None
-                _apply(_hand_back([job]))
+            if not isinstance(error, CalrtError):  # Ctrl-C may have come after it was accepted.
+                future.cancel()
+            future._withdraw = None
             raise
         return future
 

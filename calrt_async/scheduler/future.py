@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
 import logging
 import threading
 from collections.abc import Callable, Generator
@@ -9,8 +10,9 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
+from calrt_async.core.interrupts import to_the_end
 from calrt_async.errors import CalrtError
-from calrt_async.scheduler.loops import Waiter, running_loop, running_loop_if_any
+from calrt_async.scheduler.loops import Waiter, asyncio_callers, running_loop, running_loop_if_any
 
 log = logging.getLogger(__name__)
 
@@ -65,8 +67,7 @@ class Future(Generic[T]):
                 except BaseException:
                     self._forget(waiter)
                     self._waiters.remove(waiter)
-                    if not self._waiters:
-                        self.cancel()
+                    self._cancel_unless_awaited()
                     raise
         return self._outcome()
 
@@ -82,9 +83,7 @@ class Future(Generic[T]):
 
         Returns False if it is too late.
         """
-        withdraw = self._withdraw
-        if withdraw is not None and withdraw():
-            self._fail(CancelledError("the request was cancelled"), cancelled=True)
+        to_the_end(self._cancel)
         return self._cancelled
 
     def result(self, timeout: float | None = None) -> T:
@@ -101,9 +100,9 @@ class Future(Generic[T]):
         """Call `callback(future)` when done, or now if it is done already.
 
         Added inside an event loop, it runs on that loop. Otherwise it runs on the thread that
-        settles the future, and must not block.
+        settles the future, and must not block. Either way it sees the caller's context variables.
         """
-        call = partial(self._call_back, callback)
+        call = partial(self._call_back, callback, contextvars.copy_context())
         loop = running_loop_if_any()
         if not self._listen(callback, call if loop is None else partial(loop.post, call)):
             call()
@@ -118,6 +117,35 @@ class Future(Generic[T]):
         if self._cancelled:
             return "<Future cancelled>"
         return "<Future finished>" if self._error is None else f"<Future failed: {self._error!r}>"
+
+    @property
+    def _asyncio_future_blocking(self) -> bool | None:
+        """asyncio reads this to tell its own futures from other awaitables, which give None.
+
+        Its functions cancel one of their own whoever else waits for it, and hide why it was
+        cancelled, so we have them wrap us in a task. That leaves two gaps, which this closes.
+        """
+        loop, callers = running_loop_if_any(), asyncio_callers()
+        if loop is None or callers.isdisjoint(("ensure_future", "_ensure_future")):
+            return None
+        if self._done:  # `wait_for(future, 0)` would give up before a task could fetch the result.
+            return False if "wait_for" in callers else None
+        # A task that is cancelled before its first step never gets to tell us.
+        loop.after_new_tasks_start(self._cancel_unless_awaited)
+        return None
+
+    def get_loop(self) -> asyncio.AbstractEventLoop:
+        """For `asyncio.wait_for`. The future itself belongs to no loop."""
+        return asyncio.get_running_loop()
+
+    def _cancel_unless_awaited(self) -> None:
+        if not self._waiters:
+            self.cancel()
+
+    def _cancel(self) -> None:
+        withdraw = self._withdraw
+        if withdraw is not None and withdraw():
+            self._fail(CancelledError("the request was cancelled"), cancelled=True)
 
     # What follows is for the scheduler.
 
@@ -177,9 +205,9 @@ class Future(Generic[T]):
         if not gate.acquire(timeout=seconds) and self._forget(gate):
             raise TimeoutError(f"no result within {timeout} s")
 
-    def _call_back(self, callback: Callable[[Self], object]) -> None:
+    def _call_back(self, callback: Callable[[Self], object], context: contextvars.Context) -> None:
         try:
-            callback(self)
+            context.run(callback, self)
         except (Exception, asyncio.CancelledError):
             log.exception("a future's done callback failed")
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import sys
 import threading
 import types
 from collections import deque
@@ -60,6 +61,10 @@ class EventLoop:
         """Something to await, and the function that ends the wait from the loop's thread."""
         raise NotImplementedError
 
+    def after_new_tasks_start(self, callback: Callable[[], None]) -> None:
+        """Call back once the tasks that are made in this turn have had their first step."""
+        raise NotImplementedError
+
     def checkpoint(self) -> Awaitable[None]:
         """Let other tasks run, and notice a cancellation."""
         raise NotImplementedError
@@ -72,6 +77,16 @@ class EventLoop:
 class _AsyncioLoop(EventLoop):
     def __init__(self, native: asyncio.AbstractEventLoop) -> None:
         super().__init__(native, native.call_soon_threadsafe)
+        self._deferred: list[Callable[[], None]] = []
+
+    def after_new_tasks_start(self, callback: Callable[[], None]) -> None:
+        if not self._deferred:
+            self.native.call_soon(self._defer_once_more)
+        self._deferred.append(callback)
+
+    def _defer_once_more(self) -> None:
+        callbacks, self._deferred = self._deferred, []
+        self.native.call_soon(lambda: [callback() for callback in callbacks])
 
     def new_waiter(self) -> tuple[Waiter, Callable[[], None]]:
         waiter = self.native.create_future()
@@ -157,3 +172,12 @@ def running_loop_if_any() -> EventLoop | None:
     with contextlib.suppress(RuntimeError):
         return running_loop()
     return None
+
+
+def asyncio_callers() -> set[str]:
+    """The names of asyncio's functions through which the caller was just reached."""
+    names, frame = set(), sys._getframe(1).f_back
+    while frame is not None and frame.f_globals.get("__package__") == "asyncio":
+        names.add(frame.f_code.co_name)
+        frame = frame.f_back
+    return names

@@ -102,11 +102,23 @@ class Supervisor:
 
     def reset(self, device: OpenDevice, *, hardware: bool) -> Future[None]:
         slots = self.slots_of(device)
-        device.suspend(wipe=hardware)
-        log.info("resetting %s", device.name)
         fault = partial(DeviceError, f"{device.name} was reset while it ran the request")
-        self.dispatcher.evacuate(slots, fault)
-        return self._upkeep.start(partial(self._clear, slots, reset=hardware))
+        suspension = threading.Lock()
+
+        def stop() -> None:
+            device.suspend(suspension, wipe=hardware)
+            self.dispatcher.evacuate(slots, fault)
+
+        def finish() -> None:
+            with suspension:
+                stop()  # again, in case Ctrl-C cut the caller short
+            self._clear(slots, suspension, reset=hardware)
+
+        log.info("resetting %s", device.name)
+        with suspension:
+            resetting = self._upkeep.start(finish)
+            stop()
+        return resetting
 
     def release(self, device: OpenDevice) -> Future[None]:
         """Take a device out of every pool, finish what was accepted for it, and close it."""
@@ -232,19 +244,22 @@ class Supervisor:
             deployment.close()
         with self.dispatcher.lock:
             model.count_brief_requests()
-            del self._models[model]
+            self._models.pop(model, None)
         log.debug("unloaded model %r", model.name)
 
-    def _handle_loss(self, slots: Slots) -> None:
+    def _handle_loss(self, slots: Slots, suspension: object) -> None:
         fault = partial(DeviceLostError, f"{slots.device.name} was lost while it ran the request")
         self.dispatcher.evacuate(slots, fault)
-        self._upkeep.start(partial(self._clear, slots, lost=True))
+        self._upkeep.start(partial(self._clear, slots, suspension, lost=True))
 
-    def _clear(self, slots: Slots, *, reset: bool = False, lost: bool = False) -> None:
+    def _clear(
+        self, slots: Slots, suspension: object, *, reset: bool = False, lost: bool = False
+    ) -> None:
         stuck = self._stuck_runs(slots)
         try:
             # A lost device has stopped by itself, so nothing keeps its models from release.
-            slots.device.clear(reset=reset, stuck=() if lost else {run.deployment for run in stuck})
+            busy = () if lost else {run.deployment for run in stuck}
+            slots.device.clear(suspension, reset=reset, stuck=busy)
             if reset or lost:
                 self.dispatcher.start_afresh(slots, stuck, trusted=reset)
         finally:

@@ -1,5 +1,6 @@
 """Each function of calrt.h through its counterpart. A test's docstring names those it covers."""
 
+import gc
 import re
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def test_a_calbin_lists_its_models(path):
 
 
 def test_devices_open_by_name_type_or_path():
-    """create_device create_device_by_type release_device"""
+    """create_device create_device_by_type"""
     with runtime_with("pcie_sim", count=2, sram_mb=8, sram_mhz=800) as runtime:
         card = runtime.device("pcie_sim")
         assert (card.info.type, card.info.name) == ("pcie", "pcie_sim:0")
@@ -64,6 +65,34 @@ def test_a_whole_calbin_is_configured(device, models):
     """configure_device"""
     assert list(models) == ["accumulator", "dense"] and device.memory().used > 0
     assert_dense(models["dense"].infer_sync(rows(0))["y"], rows(0))
+
+
+def test_a_configuration_lasts_until_a_reset_though_nothing_refers_to_it(path):
+    """configure_device"""
+    with runtime_with("emu") as runtime:
+        runtime.device("emu").configure(path).result()
+        gc.collect()
+        device = runtime.device("emu")
+        assert list(device.models) == ["accumulator", "dense"]
+        assert_dense(device.models["dense"].infer_sync(rows(0))["y"], rows(0))
+        device.models["accumulator"].unload().result()
+        assert list(device.models) == ["dense"]
+        device.reset_configuration().result()
+        assert (device.models, device.memory().used) == ({}, 0)
+
+
+def test_one_device_is_released_while_the_runtime_lives_on(path):
+    """release_device"""
+    with runtime_with("pcie_sim", count=2) as runtime:
+        pool = runtime.load_sync(path, name="dense", device="pcie_sim")
+        inputs = pool.input_buffer({"x": (2, 16)}, device="pcie_sim:0")
+        card = runtime.device("pcie_sim:0")
+        card.release().result()
+        for call in (card.memory, inputs["x"].read, lambda: card.configure(path)):
+            with pytest.raises(calrt.ClosedError):
+                call()
+        assert_dense(pool.infer_sync(rows(0))["y"], rows(0))
+        assert runtime.device("pcie_sim:0").memory().used == 0
 
 
 def test_resetting_the_configuration_keeps_buffers_and_a_device_reset_does_not(device, models):
@@ -130,8 +159,8 @@ async def test_copies_csrs_and_both_ways_to_infer(models):
     assert outputs["total"].read().tolist() == [10.5, 20.5, 30.5]
 
     inputs["x"].write([7], offset=8)
-    future = model.submit_buffers(inputs, outputs)
-    await future
+    model.submit_buffers(inputs, outputs)
+    await outputs.wait()
     tail = np.empty(2, np.float32)
     outputs["total"].read_into(tail, offset=4)
     assert tail.tolist() == [20.5, 70.5]

@@ -1,5 +1,6 @@
 import asyncio
 import concurrent.futures
+import contextvars
 import pickle
 import threading
 
@@ -160,3 +161,89 @@ def test_future_outlives_the_loop_that_waited_for_it(gated):
     assert_answers(copy, 1)
     assert (copy.device, copy.timing) == ("gated:0", future.result().timing)
     assert_answers(model.infer_sync(tagged(2)), 2)
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("how", ["wait_for", "gather", "ensure_future"])
+@pytest.mark.parametrize("shared", [False, True], ids=["alone", "with another waiter"])
+async def test_a_task_that_is_cancelled_before_it_starts_counts_as_a_waiter_that_left(
+    gated, how, shared
+):
+    runtime, backend = gated()
+    gate = backend.gate(1)
+    future = (await runtime.load(DOUBLE)).submit(tagged(1))
+    other = asyncio.ensure_future(future) if shared else None
+    if how == "wait_for":
+        waiting = asyncio.wait_for(future, 0)
+    else:
+        (waiting := getattr(asyncio, how)(future)).cancel()
+    with pytest.raises((TimeoutError, asyncio.CancelledError)):
+        await waiting
+    assert future.cancelled() != shared
+    gate.open()
+    if shared:
+        assert_answers(await other, 1)
+
+
+@pytest.mark.asyncio
+async def test_asyncios_other_functions_leave_a_request_running(gated):
+    runtime, backend = gated()
+    gate = backend.gate(1)
+    future = (await runtime.load(DOUBLE)).submit(tagged(1))
+    assert not asyncio.isfuture(future)
+    assert (await asyncio.wait([future], timeout=0))[1] == {future}
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(asyncio.shield(future), 0)
+    gate.open()
+    assert_answers(await future, 1)
+    assert_answers(await asyncio.wait_for(future, 0), 1)
+    assert_answers(await asyncio.wait_for(future, 5), 1)
+    assert_answers((await asyncio.gather(future))[0], 1)
+
+
+@pytest.mark.asyncio
+async def test_gather_reports_a_closed_runtime_as_such(gated):
+    runtime, backend = gated()
+    backend.gate(1)
+    results = asyncio.gather((await runtime.load(DOUBLE)).submit(tagged(1)), return_exceptions=True)
+    await runtime.aclose(cancel=True)
+    assert isinstance((await results)[0], calrt.ClosedError)
+
+
+@pytest.mark.anyio
+async def test_done_callbacks_keep_their_context_variables(gated):
+    runtime, backend = gated()
+    gate, variable, seen = backend.gate(1), contextvars.ContextVar("user", default="lost"), []
+    future = (await runtime.load(DOUBLE)).submit(tagged(1))
+
+    def listen(user):
+        variable.set(user)
+        future.add_done_callback(lambda _: seen.append(variable.get()))
+
+    listen("on the loop")
+    await anyio.to_thread.run_sync(listen, "on a thread")
+    variable.set("changed since")
+    gate.open()
+    await until(lambda: len(seen) == 2)
+    assert sorted(seen) == ["on a thread", "on the loop"]
+
+
+@pytest.mark.anyio
+async def test_awaiting_a_cancelled_future_in_a_task_group(gated, anyio_backend_name):
+    """As docs/async.md warns: under asyncio the group is cancelled, and nothing is raised."""
+    runtime, backend = gated()
+    backend.gate(1)
+    future, outcomes = (await runtime.load(DOUBLE)).submit(tagged(1)), []
+    future.cancel()
+
+    async def wait():
+        await future
+
+    try:
+        async with anyio.create_task_group() as group:
+            group.start_soon(wait)
+            await anyio.sleep_forever()
+        outcomes.append("cancelled")
+    except* calrt.CancelledError:
+        outcomes.append("raised")
+    assert outcomes == ["raised" if anyio_backend_name == "trio" else "cancelled"]

@@ -175,3 +175,30 @@ async def test_close_during_a_load_fails_it_and_frees_what_it_took():
         await until(loads.reached.is_set)
         await runtime.aclose()
     assert (backend.configurations, backend.misuse) == (1, [])
+
+
+async def test_a_released_device_finishes_its_work_and_leaves_the_rest_alone(gated):
+    runtime, backend = gated(count=2)
+    gate = backend.gate(1)
+    pooled, alone = await runtime.load(DOUBLE, device="gated"), await runtime.load(DOUBLE)
+    accepted = [alone.submit(tagged(tag)) for tag in (1, 2)]
+    device = runtime.device("gated:0")
+    releasing = device.release()
+    assert device.release() is releasing
+    assert (await pooled.infer(tagged(3))).device == "gated:1"
+    assert (pooled.devices, alone.closed, releasing.done()) == (("gated:1",), True, False)
+    for call in (device.reset, lambda: alone.submit(tagged(4)), lambda: runtime.load_sync(DOUBLE)):
+        with pytest.raises(calrt.ClosedError, match="gated:0 has been released"):
+            call()
+    gate.open()
+    await releasing
+    for tag, future in enumerate(accepted, 1):
+        assert_answers(future.result(0), tag)
+    assert (backend.events, backend.configured["gated:0"]) == ([("close", "gated:0")], set())
+    assert list(runtime.stats().health) == ["gated:1"]
+
+    assert (await (await runtime.load(DOUBLE)).infer(tagged(5))).device == "gated:0"
+    assert runtime.device("gated:0") is not device
+    await device.release()  # which must not touch its successor
+    await runtime.device("gated:1").release()
+    assert pooled.closed and backend.events[1:] == [("close", "gated:1")]

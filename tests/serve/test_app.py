@@ -211,6 +211,22 @@ def test_metrics_count_by_model_and_status(served):
     assert not any("unknown" in key for key in samples)
 
 
+def test_metrics_show_the_health_of_a_pool():
+    with calrt.Runtime(options={"emu": {"count": 3}}) as runtime:
+        model = runtime.load_sync(models.linear(), device="emu")
+        runtime.device("emu:0").simulator.corrupt(times=None)
+        runtime.device("emu:2").simulator.unplug()
+        client = TestClient(create_app({"linear": model}))
+        assert {client.post(INFER, json=GOOD).status_code for _ in range(5)} == {200}
+        families = text_string_to_metric_families(client.get("/metrics").text)
+    samples = {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
+    assert samples["calrt_retried_requests_total", "linear"] >= 3
+    states = {
+        key[1:] for key, value in samples.items() if key[0] == "calrt_device_health" and value
+    }
+    assert states == {("emu:0", "out"), ("emu:1", "healthy"), ("emu:2", "lost")}
+
+
 def test_mounts_in_fastapi_before_its_models_load():
     loaded = {}
 

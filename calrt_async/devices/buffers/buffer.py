@@ -205,7 +205,7 @@ class OutputBuffer(_Buffer):
 
 
 class BufferJob:
-    """One request's hold on its buffers, from when it is submitted until `finish`."""
+    """One request's hold on its buffers, from `claim` until `finish`."""
 
     def __init__(
         self, inputs: InputBuffer, outputs: OutputBuffer, on_finish: Callable[[], object]
@@ -215,8 +215,12 @@ class BufferJob:
         if inputs._home is not outputs._home:
             raise InputError(f"{inputs!r} and {outputs!r} are not of one model on one device")
         self.home, self._on_finish = inputs._home, on_finish
+        self._buffers = inputs, outputs
+
+    def claim(self) -> None:
+        """Put the buffers in flight, and note where their tensors are."""
+        inputs, outputs = self._buffers
         inputs._storage.claim_with(outputs._storage, self)
-        self._held = [inputs._storage, outputs._storage]
         graph, registers = self.home.source.graph, inputs.csrs._capture()
         self.inputs: list[Any] = [
             registers[info.name] if info.name in registers else inputs._on_device(info.name)
@@ -226,8 +230,8 @@ class BufferJob:
 
     def finish(self) -> None:
         """Hand the buffers back. No worker may touch them any more. Later calls do nothing."""
-        for storage in self._held:
-            storage.land(self)
+        for buffer in self._buffers:
+            buffer._storage.land(self)
         self._on_finish()
 
 

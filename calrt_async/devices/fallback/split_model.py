@@ -18,6 +18,7 @@ from calrt_async.devices.device_part import DevicePart
 from calrt_async.devices.fallback.handover import configure_part, prepare
 from calrt_async.devices.fallback.partition import count_crossings, partition
 from calrt_async.devices.open_device import OpenDevice
+from calrt_async.devices.output_checks import OutputChecker
 from calrt_async.devices.placement import Placement
 from calrt_async.devices.request import Need, Pausing, RunningRequest
 from calrt_async.engine.executor import Executor
@@ -49,6 +50,7 @@ class SplitModel:
             graph, device.name, options.operators, refused=refused, crossings=count_crossings(parts)
         )
         self._parts: list[_HostPart | DevicePart] = []
+        self._checks: dict[DevicePart, OutputChecker] = {}
         with ExitStack() as undo:
             for part in parts:
                 runner: _HostPart | DevicePart
@@ -56,6 +58,7 @@ class SplitModel:
                     runner = _HostPart(part.graph, options)
                 else:
                     runner = configure_part(device, source, part.graph, options, whole=not refused)
+                    self._checks[runner] = OutputChecker(device.name, part.graph, options.operators)
                 undo.callback(runner.release)
                 self._parts.append(runner)
             self._release = undo.pop_all()
@@ -73,13 +76,16 @@ class SplitModel:
         for part in self._parts:
             yield Need.WORKER
             request.seat.raise_if_cancelled()
-            request.inputs = [values[info.name] for info in part.graph.inputs]
+            inputs = request.inputs = [values[info.name] for info in part.graph.inputs]
             if isinstance(part, DevicePart):
-                results = self._checked(part.graph, (yield from part.infer(request)))
+                # Checked now, or the next part would take a device's fault for the request's.
+                results = self._checks[part].check((yield from part.infer(request)), inputs)
+                for name, y in results.items():
+                    values[name] = np.asarray(y, order="C") if isinstance(y, np.ndarray) else y
                 times.take_from(request)
             else:
-                results = part.infer(request)
-            values.update(zip((info.name for info in part.graph.outputs), results, strict=True))
+                names = (info.name for info in part.graph.outputs)
+                values.update(zip(names, part.infer(request), strict=True))
             for info in part.graph.inputs:
                 if self._last_reader.get(info.name) is part:
                     del values[info.name]
@@ -88,13 +94,6 @@ class SplitModel:
 
     def output_types(self, inputs: Sequence[TensorType]) -> list[TensorType] | None:
         return output_types(self._graph, inputs, self._operators)
-
-    def _checked(self, graph: Graph, results: Any) -> list[Any]:
-        """A part's results, fit to be the inputs of the next."""
-        if not isinstance(results, Sequence) or len(results) != len(graph.outputs):
-            names = [info.name for info in graph.outputs]
-            raise DeviceError(f"{self._device.name} must return one array for each of {names}")
-        return [np.asarray(y, order="C") if isinstance(y, np.ndarray) else y for y in results]
 
     def _collect_outputs(self, values: Mapping[str, Any]) -> list[Any]:
         """The caller owns each output, so an input, a constant or a repeat is copied."""
