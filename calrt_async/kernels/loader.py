@@ -62,9 +62,10 @@ def _object_code(name: str, parameters: tuple[Hashable, ...], symbol: str) -> by
             code = compile_object(name, parameters, symbol)
         logger.debug("compiled kernel %s in %.2f s", name, time.perf_counter() - start)
         try:
+            path.unlink(missing_ok=True)  # a link in its place must not be written through
             with atomic_writer(path) as file:
                 file.write(_seal(path, code) + code)
-        except InputError as error:
+        except (OSError, InputError) as error:
             logger.debug("kernel %s is not cached: %s", name, error)
         return code
 

@@ -54,6 +54,12 @@ def test_a_sound_file_in_the_wrong_place_is_made_again(tmp_path):
         stored.write_bytes(wrong.read_bytes())
         assert run(tmp_path / "own") == ["compiled"]
 
+    content = another_kernel.read_bytes()
+    stored.unlink()
+    stored.symlink_to(another_kernel)
+    assert run(tmp_path / "own") == ["compiled"]
+    assert another_kernel.read_bytes() == content
+
 
 @pytest.mark.skipif(os.name != "posix", reason="needs resource limits")
 def test_a_failed_write_leaves_nothing(tmp_path):

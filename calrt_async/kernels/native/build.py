@@ -15,8 +15,8 @@ from numba.core.registry import cpu_target
 
 from calrt_async.kernels.target import target, target_machine
 
-# The settings that change numba's code, at their defaults. A user sets them for other code, and
-# a kernel built with them would fail, or stay in the cache to slow every later process.
+# The settings that change or print numba's code, at their defaults. A user sets them for other
+# code, and a kernel built with them would fail, or stay in the cache to slow later processes.
 _SETTINGS = {
     "BOUNDSCHECK": None,
     "DEBUG_JIT": 0,
@@ -27,7 +27,7 @@ _SETTINGS = {
     "LOOP_VECTORIZE": 1,
     "OPT": type(config.OPT)(3),
     "SLP_VECTORIZE": 0,
-}
+} | {name: 0 for name in vars(config) if name.startswith("DUMP_")}
 
 
 def compile_object(name: str, parameters: tuple[Hashable, ...], symbol: str) -> bytes:
