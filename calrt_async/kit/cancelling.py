@@ -5,13 +5,15 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from calrt_async.kit.rig import PATIENCE, Rig
 
 if TYPE_CHECKING:
     from calrt_async import Future, Model
+
+_ATTEMPTS = 5
 
 
 def cancel_at(
@@ -54,14 +56,27 @@ def cancel_in_every_slot(rig: Rig, model: Model, feed: Mapping[str, Any]) -> Non
 
 
 def stops_early(rig: Rig, model: Model, feed: Mapping[str, Any], seconds: float) -> bool:
-    """Cancel a tenth of the way in. The backend should give up long before it would have ended."""
+    """Cancel a tenth of the way in. The backend should give up long before it would have ended.
+
+    On a busy machine the cancellation itself can come late, so one success is enough.
+    """
     started = threading.Event()
-    ended: queue.SimpleQueue[Sequence[Any] | None] = queue.SimpleQueue()
-    rig.probe.watch(before=lambda _: started.set(), after=lambda _, outputs: ended.put(outputs))
-    future = model.submit(feed)
-    assert started.wait(PATIENCE), "the request never reached the backend"
-    time.sleep(seconds / 10)
-    cancelled_at = time.perf_counter()
-    future.cancel()
-    rig.probe.require_settled()
-    return ended.get(timeout=PATIENCE) is None and time.perf_counter() - cancelled_at < seconds / 2
+    ended: queue.SimpleQueue[tuple[bool, float]] = queue.SimpleQueue()
+    rig.probe.watch(
+        before=lambda _: started.set(),
+        after=lambda _, outputs: ended.put((outputs is not None, time.perf_counter())),
+    )
+    for _ in range(_ATTEMPTS):
+        started.clear()
+        submitted_at, future = time.perf_counter(), model.submit(feed)
+        assert started.wait(PATIENCE), "the request never reached the backend"
+        time.sleep(seconds / 10)
+        cancelled_at = time.perf_counter()
+        future.cancel()
+        rig.probe.require_settled()
+        finished, ended_at = ended.get(timeout=PATIENCE)
+        if finished:  # The machine may have been busier when `seconds` was measured.
+            seconds = min(seconds, ended_at - submitted_at)
+        elif ended_at - cancelled_at < seconds / 2:
+            return True
+    return False

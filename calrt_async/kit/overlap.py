@@ -20,6 +20,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
+import numpy as np
 import pytest
 
 from calrt_async.kit.rig import PATIENCE, Rig
@@ -29,8 +30,10 @@ if TYPE_CHECKING:
 
 _ATTEMPTS = 6
 _BURST = 8
+_FEWEST_SAMPLES, _MOST_SAMPLES = 3, 50
+_SAMPLING_SECONDS = 0.3
 _LEAST_GAIN = 1.25  # which a device reaches by overlapping only its transfers with its compute
-_VISIBLE_WAIT = 0.001  # seconds; anything less may be a thread waking up
+_VISIBLE_WAIT = 0.0004  # seconds; anything less may be a thread waking up
 _CERTAIN_WAIT = 0.005  # seconds; a busy machine does not add this much to every small request
 _MOSTLY = 2 / 3
 _STEADY = 1.5  # the median time of one request over its best, above which clocks prove nothing
@@ -44,33 +47,39 @@ class _Span:
 
     total: float
     """Until it let go of the last."""
-    waiting: float
-    """The part of `total` for which this process computed nothing."""
+    computing: float
+    """The CPU time of this process meanwhile."""
     blocked: float
-    """The same, until `calrt_submit` last returned."""
+    """Until `calrt_submit` last returned, less the CPU time."""
 
 
 def require_overlap(rig: Rig) -> None:
     case, model = rig.load_any()
     feed = case.feed(0)
     rig.infer(case, model)
-    if _waits_overlap(rig, model, feed):
+    alone = _time_alone(rig, model, feed)
+    if _wait(alone) >= _VISIBLE_WAIT and _waits_overlap(rig, model, feed, alone):
         return
     long_model, long_feed, _ = rig.load_long()
     if any(_overtakes(rig, model, feed, long_model, long_feed) for _ in range(_ATTEMPTS)):
         return
     # A pipeline keeps its requests in order, and its waits may show only on long ones.
-    if not _waits_overlap(rig, long_model, long_feed, only_if_certain=True):
-        pytest.fail(
-            f"{rig.device.name} serialises its slots: short requests stood still while a long one "
-            f"ran; {_ADVICE}"
-        )
+    long = _time_alone(rig, long_model, long_feed)
+    if _is_certain(_wait(long), long) and _waits_overlap(rig, long_model, long_feed, long):
+        return
+    if rig.probe.submits and _wait(alone) >= _VISIBLE_WAIT:
+        # A simulator may overlap its latency, and do its arithmetic on one completion thread.
+        pytest.skip("the device's latency is too short to judge overlap")
+    pytest.fail(
+        f"{rig.device.name} serialises its slots: short requests stood still while a long one "
+        f"ran; {_ADVICE}"
+    )
 
 
 def require_prompt_submit(rig: Rig) -> None:
     """Computing within the call is allowed, as a simulator must. Sleeping through it is not."""
     model, feed = rig.load_submitted()
-    spans = [_time(rig, model, feed, 1) for _ in range(_ATTEMPTS)]
+    spans = _time_alone(rig, model, feed)
     blocked = min(span.blocked for span in spans)
     if _is_certain(blocked, spans):
         pytest.fail(
@@ -79,26 +88,28 @@ def require_prompt_submit(rig: Rig) -> None:
         )
 
 
+def _wait(spans: list[_Span]) -> float:
+    """For how long an undisturbed request leaves the host with nothing to do."""
+    return min(span.total for span in spans) - min(span.computing for span in spans)
+
+
 def _is_certain(wait: float, spans: list[_Span]) -> bool:
     return wait >= max(_CERTAIN_WAIT, _MOSTLY * min(span.total for span in spans))
 
 
-def _waits_overlap(
-    rig: Rig, model: Model, feed: Mapping[str, Any], *, only_if_certain: bool = False
-) -> bool:
-    """False if there is too little waiting to tell. Fails the test if the waits add up."""
-    alone = [_time(rig, model, feed, 1) for _ in range(_ATTEMPTS // 2)]
+def _waits_overlap(rig: Rig, model: Model, feed: Mapping[str, Any], alone: list[_Span]) -> bool:
+    """False if there is too little waiting to tell. Fails the test if the waits add up.
+
+    It adds to `alone` as it goes, so that both kinds of time meet the same load.
+    """
     together = math.inf
     for _ in range(_ATTEMPTS):
         alone.append(_time(rig, model, feed, 1))
-        wait = min(span.waiting for span in alone)
-        if wait < _VISIBLE_WAIT or (only_if_certain and not _is_certain(wait, alone)):
-            return False
         best = min(span.total for span in alone)
         together = min(together, _time(rig, model, feed, _BURST).total)
         if _BURST * best >= _LEAST_GAIN * together:
             return True
-    if not _is_certain(wait, alone):
+    if not _is_certain(_wait(alone), alone):
         return False
     if statistics.median(span.total for span in alone) > _STEADY * best:
         pytest.skip("the time of one request varies too much to judge overlap")
@@ -106,6 +117,14 @@ def _waits_overlap(
         f"{rig.device.name} serialises its slots: one request takes {1e3 * best:.0f} ms, and "
         f"{_BURST} at once take {1e3 * together:.0f} ms; {_ADVICE}"
     )
+
+
+def _time_alone(rig: Rig, model: Model, feed: Mapping[str, Any]) -> list[_Span]:
+    """The quicker the request, the more samples it takes to get one that nothing disturbed."""
+    spans = [_time(rig, model, feed, 1) for _ in range(_FEWEST_SAMPLES)]
+    while len(spans) < min(_MOST_SAMPLES, _SAMPLING_SECONDS / min(span.total for span in spans)):
+        spans.append(_time(rig, model, feed, 1))
+    return spans
 
 
 def _time(rig: Rig, model: Model, feed: Mapping[str, Any], count: int) -> _Span:
@@ -120,15 +139,13 @@ def _time(rig: Rig, model: Model, feed: Mapping[str, Any], count: int) -> _Span:
     )
     for future in [model.submit(feed) for _ in range(count)]:
         future.result(PATIENCE)
-    (start, idle_at_start), (end, idle_at_end) = min(starts), max(ends)
-    _, idle_at_return = max(returns or starts)
-    return _Span(end - start, idle_at_end - idle_at_start, idle_at_return - idle_at_start)
+    total, computing = np.subtract(max(ends), min(starts))
+    in_call, computing_in_call = np.subtract(max(returns or starts), min(starts))
+    return _Span(total, computing, blocked=in_call - computing_in_call)
 
 
 def _clocks() -> tuple[float, float]:
-    """The time, and a clock that stands still while this process computes."""
-    now = time.perf_counter()
-    return now, now - time.process_time()
+    return time.perf_counter(), time.process_time()
 
 
 def _overtakes(

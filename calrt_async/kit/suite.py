@@ -166,9 +166,7 @@ class BackendConformance:
     def test_cancellation_stops_a_running_request(self, rig: Rig) -> None:
         if not self.interruptible:
             pytest.skip("the backend is declared uninterruptible")
-        model, feed, seconds = rig.load_long()
-        # On a busy machine the cancellation itself can come late, so one success is enough.
-        stopped = any(cancelling.stops_early(rig, model, feed, seconds) for _ in range(5))
+        stopped = cancelling.stops_early(rig, *rig.load_long())
         rig.infer(*rig.load_any())
         if rig.probe.submits and not stopped:
             pytest.skip("the device finishes cancelled requests, as calrt_submit allows")
