@@ -11,6 +11,7 @@ from calrt_async.core.tensors import TensorInfo
 from calrt_async.ops import (
     conv,
     einsum,
+    elementwise,
     layout,
     matmul,
     normalization,
@@ -41,8 +42,8 @@ MOVING = {
 _PASSING = {
     *formulas.OPERATORS, resize.Resize, pooling.MaxPool, pooling.GlobalMaxPool,
     reductions.ReduceMax, reductions.ReduceMin,
-}  # fmt: skip
-"""These may pass an input on unchanged, as a mask does, and a later node hold one to the other."""
+} - {elementwise.Div, elementwise.Reciprocal}  # fmt: skip
+"""These often pass an input on unchanged, as a mask does, and a later node may compare the two."""
 _TO_FLOAT32 = Cast(to=ONNX_NUMBERS[FLOAT32])
 
 
@@ -60,7 +61,7 @@ def find_rounded(draft: Draft) -> set[str]:
             if isinstance(call.op, ShapeReader):
                 continue
             kind, is_computed_on = type(call.op), not computed_on.isdisjoint(call.outputs)
-            if kind not in MOVING or is_computed_on:
+            if is_computed_on or not (kind in MOVING or kind is Cast):
                 computed_on.update(call.reads)
             passes_on = kind in MOVING or (kind in _PASSING and is_computed_on)
             is_rounded = not rounded.isdisjoint(call.outputs)
