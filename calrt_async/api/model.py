@@ -148,8 +148,10 @@ class Model:
 
         The inputs are checked and copied before this returns.
         """
-        job = Job(self._queue, self._check(inputs), finite_number("priority", priority))
-        return self._dispatcher.submit(job, wait=False)
+        values = self._check(inputs)
+        if type(priority) is not int:
+            priority = finite_number("priority", priority)
+        return self._dispatcher.submit(Job(self._queue, values, priority), wait=False)
 
     def map(
         self,

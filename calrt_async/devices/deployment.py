@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_MOST_BRIEFS_SKIPPED = 32
+
 
 class Deployment:
     """Keeps the model's source, to configure it again after the device was reset or lost."""
@@ -41,6 +43,7 @@ class Deployment:
         self._strict = strict
         self._outputs = OutputChecker(device.name, source.graph, options.operators)
         self._runner: DevicePart | SplitModel | None = None
+        self._refusals = self._briefs_to_skip = 0
         self._closed = False
         self._lock = threading.Lock()
 
@@ -53,13 +56,23 @@ class Deployment:
         hook = self.device.hooks.infer_brief
         if hook is None or self._lock.locked():
             return None
+        if self._briefs_to_skip > 0:
+            self._briefs_to_skip -= 1
+            return None
         with self._lock:
             runner = self._runner
             if type(runner) is not DevicePart:
                 return None
             try:
                 results = hook(runner.configured, inputs)
-                return None if results is None else self._outputs.check(results, inputs)
+                if results is not None:
+                    self._refusals = 0
+                    return self._outputs.check(results, inputs)
+                # A backend that keeps refusing is asked ever more seldom. One refusal says little:
+                # the first request of each shape gets one.
+                self._briefs_to_skip = min(self._refusals, _MOST_BRIEFS_SKIPPED)
+                self._refusals += 1
+                return None
             except CalrtError:  # The request is run again by `infer`, which reports its error.
                 log.debug("a brief request on %s failed", self.device.name, exc_info=True)
                 return None

@@ -38,10 +38,10 @@ class DetachedSeat(Seat):
     def invite(self) -> None:
         self._present().invite()
 
-    def run(self, steps: int, count: int, regions: int) -> int:
+    def run(self, steps: int, count: int, regions: int, nanoseconds: float) -> int:
         seat = self._present()
         self.raise_if_cancelled()  # A cancellation may have come before there was a seat to tell.
-        return seat.run(steps, count, regions)
+        return seat.run(steps, count, regions, nanoseconds)
 
     def _present(self) -> Seat:
         if self._lent_to == threading.get_ident():

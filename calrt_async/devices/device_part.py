@@ -26,12 +26,12 @@ class DevicePart:
         self, request: RunningRequest, into: Sequence[DeviceTensor] | None = None
     ) -> Pausing[Any]:
         """Give what the backend gives, unchecked. With `into`, run between device tensors."""
-        arguments = self._device.handle, self.configured, request
+        hooks, arguments = self._hooks, (self._device.handle, self.configured, request)
         try:
-            if self._hooks.submit is not None:
+            if hooks.submit is not None:
                 results = yield from self._submit(request, into)
-            elif into is None:
-                results = self._device.require("infer")(*arguments)
+            elif into is None and hooks.infer is not None:
+                results = hooks.infer(*arguments)
             else:
                 results = self._device.require("infer_resident")(*arguments, into)
         except Exception:

@@ -252,7 +252,8 @@ class Executor:
         if isinstance(part, Stretch):
             if plan.shareable:  # for each stretch, as helpers go to sleep during a numpy step
                 self._seat.invite()
-            status = self._seat.run(plan.addresses[part.first], part.length, binding.regions)
+            steps = plan.addresses[part.first]
+            status = self._seat.run(steps, part.length, binding.regions, plan.nanoseconds)
             if status != FINISHED:
                 node = plan.nodes[part.first + status]
                 raise InputError(f"{node.label}: an index is out of range")

@@ -5,8 +5,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from calrt_async.engine.executor import Executor
 from calrt_async.kernels.team import Seat
+from calrt_async.planning.plan import StepInfo
 
 ExecutorT = TypeVar("ExecutorT", bound=Executor)
 
@@ -41,11 +44,18 @@ class ExecutorPool(Generic[ExecutorT]):
         if self._holds_much:
             self._trim()
 
-    def run(self, inputs: Sequence[Any], seat: Seat, **options: Any) -> list[Any]:
+    def run(
+        self,
+        inputs: Sequence[Any],
+        seat: Seat,
+        *,
+        out: Sequence[np.ndarray] | None = None,
+        on_step: Callable[[StepInfo, float, float], None] | None = None,
+    ) -> list[Any]:
         """`Executor.run`, for executors whose outputs do not lie in memory of their own."""
         executor = self.take()
         try:
-            return executor.run(inputs, seat, **options)
+            return executor.run(inputs, seat, out=out, on_step=on_step)
         finally:
             self.give_back(executor)
 

@@ -1,6 +1,7 @@
 """A compiled model, and the cache of its plans."""
 
 import contextlib
+import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -23,6 +24,8 @@ from calrt_async.ops.base import Operator
 from calrt_async.ops.registry import OperatorRegistry
 from calrt_async.planning.plan import Plan, StepInfo
 from calrt_async.planning.planner import Planner
+
+log = logging.getLogger(__name__)
 
 MAX_PLANS = 512
 MAX_PLAN_BYTES = 64 << 20
@@ -183,9 +186,10 @@ class Program:
         try:
             samples = [_sample(info) for info in infos]
             plan = self._planners[first].plan(samples, ModelError, lambda: None)
-        except CalrtError:
+        except CalrtError as error:
             if is_fixed:
                 raise
+            log.info("the trial plan failed, so the first request will compile: %r", str(error))
         else:
             if is_fixed:
                 self._remember(plan_key(first, samples), plan)

@@ -4,6 +4,7 @@ import ctypes
 import sys
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from calrt_async.core.tensors import aligned_bytes
 from calrt_async.errors import Interrupted
 from calrt_async.kernels import table
 from calrt_async.kernels.loader import kernel
+
+_WORTH_THE_GIL_NS = 5_000  # Shorter steps keep it: giving it away and back would take longer.
 
 
 class Team:
@@ -56,9 +59,11 @@ class Seat:
         if self._state[table.CANCEL]:
             raise Interrupted
 
-    def run(self, steps: int, count: int, regions: int) -> int:
+    def run(self, steps: int, count: int, regions: int, nanoseconds: float) -> int:
         """Run `count` steps from an address in a table. Gives `FINISHED`, or the step at fault."""
-        status = load_runner()[0](self._address, steps, count, regions)
+        runner = load_runner()
+        run = runner.run if nanoseconds > _WORTH_THE_GIL_NS else runner.run_with_gil
+        status = run(self._address, steps, count, regions)
         if status == table.CANCELLED:
             raise Interrupted
         return status
@@ -70,7 +75,7 @@ class Seat:
         `recall`.
         """
         if load_runner.cache_info().currsize:  # otherwise there can be no plan to help with
-            load_runner()[1](self._address)
+            load_runner().assist(self._address)
         self._state[table.RECALL] = 0
 
     def recall(self) -> None:
@@ -78,13 +83,21 @@ class Seat:
         self._state[table.RECALL] = 1
 
 
+class _Runner(NamedTuple):
+    run: Callable[[int, int, int, int], int]
+    run_with_gil: Callable[[int, int, int, int], int]
+    assist: Callable[[int], int]
+
+
 @cache
-def load_runner() -> tuple[Callable[[int, int, int, int], int], Callable[[int], int]]:
-    """The native halves of `Seat.run` and `Seat.assist`. ctypes drops the GIL around each."""
+def load_runner() -> _Runner:
+    """The native halves of `Seat.run` and `Seat.assist`."""
     status, word = ctypes.c_int64, ctypes.c_void_p  # ctypes converts pointers twice as fast
-    return (
-        ctypes.CFUNCTYPE(status, word, word, word, word)(kernel("runner.run_steps")),
-        ctypes.CFUNCTYPE(status, word)(kernel("runner.assist")),
+    signature, run_steps = (status, word, word, word, word), kernel("runner.run_steps")
+    return _Runner(
+        run=ctypes.CFUNCTYPE(*signature)(run_steps),
+        run_with_gil=ctypes.PYFUNCTYPE(*signature)(run_steps),
+        assist=ctypes.CFUNCTYPE(status, word)(kernel("runner.assist")),
     )
 
 

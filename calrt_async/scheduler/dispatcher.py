@@ -52,8 +52,9 @@ class Dispatcher:
     def submit(self, job: Job, *, wait: bool) -> Future[Outputs]:
         """Accept a job. With `wait`, a full queue makes it wait for room instead of raising."""
         queue = job.queue
-        self.check_open(queue)
-        if not job.copied and queue.size < queue.capacity:
+        if queue.closed:  # also before the lock, which a forked child must not take
+            raise ClosedError(queue.closed)
+        if not job.copied and (not queue.levels or queue.size < queue.capacity):
             job.inputs, job.copied = snapshot(job.inputs), True
         if queue.batching is not None:
             job.batch_key, job.rows = queue.batching.classify(job.inputs)
@@ -165,14 +166,16 @@ class Dispatcher:
         try:
             with self.lock:
                 change(*arguments, effects)
-                self._dispatch()
+                if self._backlog or self._resumable or self._watchers or self.workers.help_wanted:
+                    self._dispatch()
             for effect in effects:
                 effect()
         except BaseException:
             # Ctrl-C may have cut either short. Both can be done twice.
             with self.lock:
                 self._dispatch()
-            _apply(effects)
+            for effect in effects:
+                effect()
             raise
 
     def _proceed(self, run: Run, worker: Worker | None = None) -> None:
@@ -189,7 +192,13 @@ class Dispatcher:
 
     def _admit(self, job: Job, wait: bool, effects: Effects) -> None:
         queue = job.queue
-        self.check_open(queue)
+        if queue.closed:
+            raise ClosedError(queue.closed)
+        is_idle = self.workers.idle and not (self._backlog or self._resumable)
+        if is_idle and job.copied and not queue.batching and (slots := queue.free_slots(job)):
+            run = Run(queue, slots, [job], self.outcomes.trace)  # There is no line to stand in.
+            to_the_end(self._start, run, self.workers.choose())
+            return
         if not wait and (queue.size >= queue.capacity or not job.copied):
             for meter in queue.model.meters:
                 meter.rejected += 1
@@ -219,7 +228,7 @@ class Dispatcher:
             self.alarm.set(queue, deadline, self.poll)
             return
         for job in list(queue):
-            effects += _hand_back([job])
+            _hand_back(job, effects)
             self.outcomes.fail_stranded(job, effects)
             queue.discard(job)
 
@@ -227,14 +236,18 @@ class Dispatcher:
         workers = self.workers
         while workers.idle and (run := self._next_run()):
             to_the_end(self._start, run, workers.choose())
-        workers.offer_help()
+        if workers.help_wanted:
+            workers.offer_help()
         if self._watchers:
             self._progress.notify_all()
 
     def _next_run(self) -> Run | None:
         for run in self._resumable:
             return run
-        for queue in sorted(self._backlog, key=_time_used):
+        queues = [*self._backlog]
+        if len(queues) > 1:
+            queues.sort(key=_time_used)
+        for queue in queues:
             if not queue.levels:
                 del self._backlog[queue]
             elif slots := queue.free_slots(head := queue.head()):
@@ -251,7 +264,7 @@ class Dispatcher:
         queue, order = run.queue, partial(self._proceed, run, worker)
         self.workers.take(worker)
         if run.pause is None:
-            for job in run.jobs:
+            for job in run.jobs if queue.levels else ():
                 queue.discard(job)
             self.runs[run] = None
             run.slots.take(run.request, run.started)
@@ -284,7 +297,7 @@ class Dispatcher:
     def _cancel(self, job: Job, effects: Effects) -> None:
         if job in job.queue:
             job.withdrawn = True
-            effects += _hand_back([job])
+            _hand_back(job, effects)
             job.queue.discard(job)
             self.outcomes.count_cancelled(job, job.queue.model.meters)
         elif run := next((run for run in self.runs if job in run.waiting), None):
@@ -309,7 +322,7 @@ class Dispatcher:
         """Free the run's slot and buffers, and give its outcome to the jobs that remain."""
         if run not in self.runs:
             return
-        effects += _hand_back(run.jobs)
+        _hand_back(run.jobs[0], effects)  # A job with buffers is never in a batch.
         run.slots.taken.discard(run.request)
         if run.request.cancelled:
             run.error = None  # Its traceback refers back to the run.
@@ -319,10 +332,6 @@ class Dispatcher:
         del self.runs[run]
 
 
-def _hand_back(jobs: Sequence[Job]) -> Effects:
-    return [job.buffers.finish for job in jobs if job.buffers is not None]
-
-
-def _apply(effects: Effects) -> None:
-    for effect in effects:
-        effect()
+def _hand_back(job: Job, effects: Effects) -> None:
+    if job.buffers is not None:
+        effects.append(job.buffers.finish)

@@ -157,8 +157,11 @@ class Future(Generic[T]):
 
     def _abandoned(self) -> bool:
         """Whether every waiter has been cancelled, though none has had its turn to say so."""
-        waiters = self._waiters
-        return bool(waiters) and all(waiter.cancelled() for waiter in waiters[:])
+        waiters = self._waiters[:]
+        for waiter in waiters:
+            if not waiter.cancelled():
+                return False
+        return bool(waiters)
 
     def _disown(self, error: BaseException) -> None:
         """Fail in a forked child, where the lock's holder and the listeners do not exist."""

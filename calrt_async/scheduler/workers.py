@@ -43,7 +43,8 @@ class WorkerPool:
         """Without a request. The last was used last, so its cache is the warmest."""
         self._lock = lock
         self._threads: dict[Worker, threading.Thread] = {}
-        self._help_wanted = False
+        self.help_wanted = False
+        """A plan that is worth sharing may still be running."""
         self._stopped = False
         self._starting = threading.Lock()
 
@@ -89,17 +90,16 @@ class WorkerPool:
         worker.seat.reset()
         self.idle.append(worker)
         if len(self.idle) == self.size:
-            self._help_wanted = False
+            self.help_wanted = False
 
     def offer_help(self) -> None:
         """Send workers that have just become idle to the plans that are still running."""
-        if self._help_wanted:
-            for worker in self.idle:
-                self._send_to_assist(worker)
+        for worker in self.idle:
+            self._send_to_assist(worker)
 
     def _invite(self) -> None:
         with self._lock:
-            self._help_wanted = True
+            self.help_wanted = True
             for worker in self.idle:
                 worker.invited = worker.assisting
                 self._send_to_assist(worker)
@@ -114,5 +114,5 @@ class WorkerPool:
             worker.seat.assist()
             with self._lock:
                 # An invitation may have come while this thread was waiting for the GIL.
-                worker.assisting = worker.invited and self._help_wanted
+                worker.assisting = worker.invited and self.help_wanted
                 worker.invited = False

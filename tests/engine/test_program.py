@@ -164,3 +164,13 @@ def test_all_unsupported_operators_are_listed_together():
     model.opset_import.add(domain="my", version=1)
     with pytest.raises(UnsupportedError, match=r"my\.Foo.*my\.Bar"):
         compile_model(model)
+
+
+def test_a_trial_plan_that_fails_is_logged_and_the_model_still_runs(caplog):
+    model = parse_model(
+        "g (float[N,M] x) => (float[K,7] y) <int64[2] s = {-1, 7}> { y = Reshape(x, s) }"
+    )
+    with caplog.at_level("INFO", "calrt_async.engine"):
+        compiled = compile_model(model)
+    assert "trial plan failed" in caplog.text and "Reshape" in caplog.text
+    assert Executor(compiled).run([random(2, 14)], Seat())[0].shape == (4, 7)

@@ -148,6 +148,18 @@ async def test_brief_requests_are_counted_also_after_their_model_has_gone(gated)
     assert (runtime.stats().completed, model.stats().completed) == (301, 301)
 
 
+async def test_a_backend_that_keeps_refusing_brief_requests_is_seldom_asked(gated):
+    runtime, backend = gated(brief=False)
+    model = await runtime.load(DOUBLE)
+    for _ in range(200):
+        await model.infer(tagged(1))
+    assert 2 < backend.brief_calls < 25
+    backend.brief = True
+    for _ in range(40):
+        await model.infer(tagged(1))
+    assert backend.threads[-5:] == [threading.current_thread()] * 5
+
+
 async def test_crowd_of_brief_requests_spills_over_to_the_workers(gated):
     runtime, backend = gated(brief=True)
     backend.actions[1] = lambda _: time.sleep(0.0005)

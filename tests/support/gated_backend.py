@@ -69,7 +69,7 @@ class GatedBackend:
         self.finished = []
         self.threads = []
         self.configured = defaultdict(set)
-        self.configurations = 0
+        self.configurations = self.brief_calls = 0
         self.events = []
         self.misuse = []
         self._running = defaultdict(list)
@@ -128,6 +128,7 @@ class GatedBackend:
 
     @hookimpl
     def calrt_infer_brief(self, configured, inputs):
+        self.brief_calls += 1
         if not any(configured in models for models in self.configured.values()):
             self.misuse.append("ran a released model")
         return self._infer(SimpleNamespace(inputs=inputs, seat=Seat())) if self.brief else None
