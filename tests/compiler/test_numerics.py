@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from calrt_async.errors import InputError
 from tests.support.engine import random, run_native, run_traced
 from tests.support.models import node_model, parse_model, run_compiled, run_onnxruntime
 
@@ -50,6 +51,16 @@ def test_batch_normalization_takes_a_large_mean_off_first():
     constants = {"gain": one / 10, "bias": one * 0, "mean": one * 1e6, "variance": one}
     model = node_model("BatchNormalization", {"x": x}, constants=constants, epsilon=0.0)
     assert_array_equal(run_native(model, {"x": x}), F([[0], [0.1]]))
+
+
+@pytest.mark.parametrize(
+    "node", ["Gemm(x, w, tall)", "BatchNormalization(x, four, four, four, four)"]
+)
+def test_an_open_axis_that_turns_out_to_be_one_is_not_widened(node):
+    constants = {"w": random(1, 3), "tall": random(4, 3), "four": np.ones(4, F)}
+    model = parse_model(f"g (float[N,C] x) => (float[A,B] y) {{ y = {node} }}", **constants)
+    with pytest.raises(InputError, match="shape"):
+        run_compiled(model, {"x": random(1, 1)})
 
 
 BRANCH = "b () => (float[1,16,8,8] z) { z = Identity(c) }"

@@ -51,6 +51,12 @@ def _gemm(edit: Editor, op: Gemm, a: str, b: str, c: str = "") -> str | None:
         or len(scope.shape(c) or ()) > 2
     ):
         return None
+    # Add would widen a product of one row or column to fit `c`, where Gemm refuses that.
+    rows = (scope.shape(a) or (None, None))[1 if op.transA else 0]
+    columns = (scope.shape(b) or (None, None))[0 if op.transB else 1]
+    sides = zip(reversed(scope.shape(c) or ()), (columns, rows), strict=False)
+    if any(isinstance(own, int) and own not in (1, whole) for own, whole in sides):
+        return None
 
     def transposed(name: str) -> str:
         if name in scope.constants:
@@ -72,8 +78,7 @@ def _batch_norm(edit: Editor, op: BatchNormalization, x: str, *parameters: str) 
     if any(name not in scope.constants for name in parameters):
         return None
     gain, bias, mean, variance = values = [scope.constants[name] for name in parameters]
-    channels = shape[1] if isinstance(shape[1], int) else gain.size
-    if any(value.shape != (channels,) or value.dtype != FLOAT32 for value in values):
+    if any(value.shape != shape[1:2] or value.dtype != FLOAT32 for value in values):
         return None
     with np.errstate(all="ignore"):
         scale = gain / np.sqrt(variance.astype(np.float64) + op.epsilon)
