@@ -3,11 +3,8 @@
 import numpy as np
 import onnx
 import onnx.parser
-import onnxruntime
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
-
-onnxruntime.set_default_logger_severity(4)
 
 
 def parse_model(text, *, opset=21, **constants):
@@ -42,6 +39,9 @@ def node_model(op_type, feed, *, constants=None, inputs=None, outputs=1, opset=2
 
 
 def run_onnxruntime(model, feed):
+    import onnxruntime  # not at the top: under qemu, where the kernel tests run too, it crashes
+
+    onnxruntime.set_default_logger_severity(4)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
