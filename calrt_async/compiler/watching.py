@@ -32,11 +32,12 @@ _CONTINUOUS = _KEEPING_SIGN | _NEVER_NEGATIVE | _POSITIVE | _DEQUANTIZING | _nam
     Add Sub Mul Neg Sum Mean Max Min Clip Where Erf Expm1 Sin Cos Atan Sinh Cosh Tanh Asinh
     LeakyRelu PRelu Elu Celu Selu Gelu Swish HardSwish Mish Softsign LogSoftmax Dropout
     Conv ConvTranspose DeformConv MatMul Gemm Einsum RNN GRU LSTM DFT STFT Resize Upsample
-    AveragePool LpPool GlobalLpPool RoiAlign ReduceProd ReduceLogSumExp CumSum CumProd LRN
-    BatchNormalization LayerNormalization RMSNormalization InstanceNormalization GroupNormalization
-    Concat Pad CenterCropPad DepthToSpace SpaceToDepth Col2Im Trilu ReverseSequence GatherElements
-    GatherND Scatter ScatterElements ScatterND TensorScatter SequenceConstruct SequenceInsert
-    SequenceAt SplitToSequence ConcatFromSequence EyeLike RandomNormalLike RandomUniformLike
+    AffineGrid AveragePool LpPool GlobalLpPool RoiAlign ReduceProd ReduceLogSumExp CumSum CumProd
+    LRN BatchNormalization LayerNormalization RMSNormalization InstanceNormalization
+    GroupNormalization Concat Pad CenterCropPad DepthToSpace SpaceToDepth Col2Im Trilu
+    ReverseSequence GatherElements GatherND Scatter ScatterElements ScatterND TensorScatter
+    SequenceConstruct SequenceInsert SequenceAt SplitToSequence ConcatFromSequence EyeLike
+    RandomNormalLike RandomUniformLike
 """)  # fmt: skip
 """Whatever is not listed, custom operators included, is taken to decide something."""
 

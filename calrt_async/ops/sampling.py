@@ -29,6 +29,40 @@ Taps = list[tuple[np.ndarray, np.ndarray]]
 """Along one axis: the pixel and the weight of each tap, for every point."""
 
 
+@operator("AffineGrid", since=20)
+@attrs.frozen(kw_only=True)
+class AffineGrid(Operator):
+    """ONNX's function for it squeezes away a batch of one, and then fails."""
+
+    align_corners: int = 0
+    static_inputs = (1,)
+
+    def check(self, theta: TensorType, size: TensorType) -> None:
+        require_dtype(theta, dtypes.FLOATS)
+        require_dtype(size, (dtypes.INT64,))
+        if size.shape not in ((4,), (5,)):
+            raise ModelError(f"size has shape {list(size.shape)}; expected 4 or 5 numbers")
+        batch, _, *extents = np.asarray(size.value).tolist()
+        require_shape(theta, (batch, len(extents), len(extents) + 1), "theta")
+
+    def infer_types(self, theta: TensorType, size: TensorType) -> tuple[TensorType, ...]:
+        batch, _, *extents = np.asarray(size.value).tolist()
+        return (TensorType(theta.dtype, (batch, *extents, len(extents))),)
+
+    def compute(self, theta: np.ndarray, size: np.ndarray) -> np.ndarray:
+        matrices, extents = dtypes.widen(theta), size[2:].tolist()
+        spread = (len(theta), *[1] * len(extents), len(extents))
+        grid = matrices[..., -1].reshape(spread)
+        # The matrix's columns go from the innermost axis to the outermost.
+        for column, count in enumerate(reversed(extents)):
+            edge = 1 if self.align_corners else 1 - 1 / max(count, 1)
+            line = np.linspace(-edge, edge, count, dtype=matrices.dtype)
+            grid = grid + matrices[..., column].reshape(spread) * line.reshape(
+                -1, *[1] * (column + 1)
+            )
+        return grid.astype(theta.dtype, copy=False)
+
+
 @operator("GridSample", since=16)
 @attrs.frozen(kw_only=True)
 class GridSample(Operator):

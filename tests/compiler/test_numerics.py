@@ -176,3 +176,13 @@ def test_attention_keeps_a_scale_that_holds_its_scores_in_range():
     )
     x = np.eye(2, dtype=F) * F(1e25)
     assert_array_equal(run_native(model, {"x": x}), x)
+
+
+@pytest.mark.parametrize("shape", [(5, 4), (2, 4, 3, 5)])
+def test_batch_normalization_of_an_open_number_of_channels_still_has_a_kernel(shape):
+    constants = {name: abs(random(4, seed=seed)) for seed, name in enumerate("sbmv")}
+    axes = ",".join("NCHW"[: len(shape)])
+    text = f"g (float[{axes}] x) => (float[{axes}] y) {{ y = BatchNormalization(x, s, b, m, v) }}"
+    model, feed = parse_model(text, **constants), {"x": random(*shape)}
+    (expected,) = run_onnxruntime(model, feed)
+    np.testing.assert_allclose(run_native(model, feed), expected, rtol=1e-5, atol=1e-5)

@@ -49,3 +49,10 @@ def test_a_large_deformable_convolution_without_offsets_is_a_plain_one():
     (y,) = run_outputs("DeformConv", x, w, np.zeros((1, 18, 78, 78), np.float32))
     windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (2, 3))
     np.testing.assert_allclose(y, np.einsum("nchwij,ocij->nohw", windows, w), atol=1e-4)
+
+
+@pytest.mark.parametrize("align", [0, 1])
+@pytest.mark.parametrize("size", [(1, 3, 4, 5), (2, 1, 2, 3), (1, 2, 3, 4, 5), (3, 2, 2, 4, 3)])
+def test_affine_grid_also_for_a_batch_of_one(size, align):
+    theta = normal(size[0], len(size) - 2, len(size) - 1)
+    assert_node_agrees("AffineGrid", theta, np.array(size), align_corners=align, opset=20)

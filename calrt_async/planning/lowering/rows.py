@@ -13,6 +13,7 @@ from calrt_async.kernels.loader import kernel
 from calrt_async.kernels.records import float_bits
 from calrt_async.ops.checks import broadcast
 from calrt_async.ops.normalization import (
+    BatchNormalization,
     GroupNormalization,
     InstanceNormalization,
     LayerNormalization,
@@ -170,6 +171,26 @@ def _formula(builder: Builder, function: Callable[..., Symbol], *operands: View)
     return evaluate(builder, formula, operands, broadcast(*[x.shape for x in operands]), FLOAT32)
 
 
+@lowers(BatchNormalization)
+def _batch_norm(
+    builder: Builder, op: BatchNormalization, _result: TensorType, x: View, *parameters: View
+) -> View | None:
+    """For those that could not be spelt out at load, as when the number of channels was open."""
+    if op.training_mode or any(value.dtype != FLOAT32 for value in (x, *parameters)):
+        return None
+    per_channel = (parameters[0].size, *[1] * (x.rank - 2))
+    scale, bias, mean, variance = (reshaped(builder, p, per_channel) for p in parameters)
+    return _standardized(builder, x, mean, variance, op.epsilon, scale, bias)
+
+
+def _standardized(
+    builder: Builder, x: View, mean: View, variance: View, epsilon: float, scale: View, bias: View
+) -> View:
+    floor = builder.constant(np.array(epsilon, FLOAT32))
+    factor = _formula(builder, lambda v, e, s: s / apply("sqrt", v + e), variance, floor, scale)
+    return _formula(builder, lambda x, m, f, b: (x - m) * f + b, x, mean, factor, bias)
+
+
 @lowers(InstanceNormalization, GroupNormalization)
 def _group_norm(
     builder: Builder, op: Any, result: TensorType, x: View, scale: View, bias: View
@@ -190,7 +211,5 @@ def _group_norm(
     mean = averaged(grouped)
     variance = averaged(_formula(builder, lambda x, m: (x - m) * (x - m), grouped, mean))
     scale, bias = (reshaped(builder, p, (groups, p.size // groups, 1)) for p in (scale, bias))
-    epsilon = builder.constant(np.array(op.epsilon, FLOAT32))
-    factor = _formula(builder, lambda v, e, s: s / apply("sqrt", v + e), variance, epsilon, scale)
-    y = _formula(builder, lambda x, m, f, b: (x - m) * f + b, grouped, mean, factor, bias)
+    y = _standardized(builder, grouped, mean, variance, op.epsilon, scale, bias)
     return reshaped(builder, y, result.shape)
