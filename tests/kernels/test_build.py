@@ -5,8 +5,7 @@ import sys
 
 import pytest
 
-# The user's own function must keep its settings. The runner is left out of the hash, because
-# numba's level of optimisation still sways which registers its helper functions get.
+# The user's own function must keep its settings.
 SCRIPT = """
 import hashlib, numba
 from llvmlite.binding import ObjectFileRef
@@ -17,8 +16,8 @@ def own():
     return function(1), hasattr(function, "py_func"), numba.config.OPT, numba.config.BOUNDSCHECK
 
 before = own()
-compile_object("runner.assist", (), "kernel")
-kernels = [compile_object(name, (), "kernel") for name in ("movement.pack", "rows.softmax")]
+names = ("runner.assist", "movement.pack", "rows.softmax")
+kernels = [compile_object(name, (), "kernel") for name in names]
 assert own() == before
 files = [ObjectFileRef.from_data(kernel) for kernel in kernels]
 code = b"".join(x.data() for file in files for x in file.sections() if x.is_text())

@@ -4,7 +4,16 @@ import math
 from typing import Any
 
 from calrt_async.kernels.native import emit, functions
-from calrt_async.kernels.native.emit import Value, Variable, inner, load, loop, reader, store
+from calrt_async.kernels.native.emit import (
+    Value,
+    Variable,
+    inner,
+    lesser,
+    load,
+    loop,
+    reader,
+    store,
+)
 from calrt_async.kernels.native.movement import pack_panels
 from calrt_async.kernels.native.rows import exponentiate
 from calrt_async.kernels.native.sweep import ceil_div
@@ -72,9 +81,9 @@ def attention() -> Any:
         k, v = a.k + batch * a.k_batch + head * a.k_head, a.v + batch * a.v_batch + head * a.v_head
         pack_panels(keys, k, a.k_row, a.k_column, a.depth, a.keys)
         pack_panels(values, v, a.v_row, a.v_column, a.keys, a.value_depth)
-        end = min((block + 1) * a.query_block, a.queries)
+        end = lesser((block + 1) * a.query_block, a.queries)
         for row in range(block * a.query_block, end, ATTENTION_ROWS):
-            rows = min(ATTENTION_ROWS, end - row)
+            rows = lesser(ATTENTION_ROWS, end - row)
             q = a.q + batch * a.q_batch + head * a.q_head + row * a.q_row
             mask = a.mask + batch * a.mask_batch + head * a.mask_head + row * a.mask_row
             out = a.out + batch * a.out_batch + head * a.out_head + row * a.out_row

@@ -13,6 +13,7 @@ from numba.core import codegen, compiler, config
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
+from calrt_async.kernels.native.calls import flags
 from calrt_async.kernels.target import target, target_machine
 
 # The settings that change or print numba's code, at their defaults. A user sets them for other
@@ -24,9 +25,6 @@ _SETTINGS = {
     "DEBUGINFO_DEFAULT": 0,
     "DISABLE_JIT": 0,
     "EXTEND_VARIABLE_LIFETIMES": 0,
-    "LOOP_VECTORIZE": 1,
-    "OPT": type(config.OPT)(3),
-    "SLP_VECTORIZE": 0,
 } | {name: 0 for name in vars(config) if name.startswith("DUMP_")}
 
 
@@ -44,11 +42,12 @@ def compile_object(name: str, parameters: tuple[Hashable, ...], symbol: str) -> 
     # With the rest private, LLVM sees that nothing raises and drops numba's calls into Python.
     machine = target_machine()
     module.triple, module.data_layout = target().triple, str(machine.target_data)
-    passes = binding.create_new_module_pass_manager()
-    passes.add_ipsccp_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.run(module, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
+    options = binding.PipelineTuningOptions(speed_level=3)
+    # Generators unroll and vectorise where it pays; LLVM's own guesses only slow the compile.
+    options.loop_unrolling = options.loop_interleaving = False
+    options.loop_vectorization = options.slp_vectorization = False
+    passes = binding.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
     outside = [f.name for f in module.functions if f.is_declaration and f.name[:5] != "llvm."]
     if outside:
         raise RuntimeError(f"kernel {name} can raise or allocate: it calls {outside}")
@@ -56,29 +55,36 @@ def compile_object(name: str, parameters: tuple[Hashable, ...], symbol: str) -> 
 
 
 def _lower(function: Callable[..., int]) -> tuple[Any, str]:
-    """The optimised LLVM module of a function on words, and the name of its C entry point.
+    """The LLVM module of a function on words, not yet optimised, and the name of its C entry.
 
     `numba.cfunc` would go on to make machine code for the CPU that numba was set up for. That
     takes time, and aborts the process if the kernel has an instruction which that CPU lacks.
     """
-    flags = compiler.Flags()
-    flags.no_compile = flags.no_cpython_wrapper = flags.forceinline = flags.nrt = True
-    flags.error_model = "numpy"
-    context = cpu_target.target_context.subtarget(_internal_codegen=_codegen())
     words = (numba.int64,) * len(inspect.signature(function).parameters)
     result = compiler.compile_extra(
-        cpu_target.typing_context, context, function, words, numba.int64, flags, locals={}
+        cpu_target.typing_context, _context(), function, words, numba.int64, flags(), locals={}
     )
     result.library._ensure_finalized()
-    module = binding.parse_assembly(result.library.get_llvm_str())
-    return module, result.fndesc.llvm_cfunc_wrapper_name
+    return result.library._final_module, result.fndesc.llvm_cfunc_wrapper_name
+
+
+class _Library(codegen.AOTCodeLibrary):
+    """Only links. numba would optimise each function alone, then twice more with each caller."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        pass
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+
+class _Codegen(codegen.AOTCPUCodegen):
+    _library_class = _Library
 
 
 @cache
-def _codegen() -> Any:
-    generator = codegen.AOTCPUCodegen("kernels")
-    generator._tm = target_machine()  # whose costs steer the optimiser
-    return generator
+def _context() -> Any:
+    return cpu_target.target_context.subtarget(_internal_codegen=_Codegen("kernels"))
 
 
 @contextlib.contextmanager

@@ -13,8 +13,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
+from calrt_async.kernels.native.calls import declare
 from calrt_async.kernels.target import target
 
 LANES = target().lanes
@@ -93,37 +93,30 @@ class Variable:
 def inner(generate: Callable[..., Any]) -> Any:
     """Make a generator callable from numba code, on integers and records. It returns an integer."""
 
-    def typer(_context: Any, *arguments: Any) -> Any:
-        def lower(context: Any, code: Any, _signature: Any, packed: Any) -> Any:
-            def wrap(value: Any, kind: Any) -> Any:
-                if isinstance(kind, types.BaseNamedTuple):
-                    return kind.instance_class(*map(Value, cgutils.unpack_tuple(code, value)))
-                return Value(context.cast(code, value, kind, types.int64))
+    def lower(context: Any, code: Any, signature: Any, arguments: Any) -> Any:
+        def wrap(value: Any, kind: Any) -> Any:
+            if isinstance(kind, types.BaseNamedTuple):
+                return kind.instance_class(*map(Value, cgutils.unpack_tuple(code, value)))
+            return Value(context.cast(code, value, kind, types.int64))
 
-            token = _builder.set(code)
-            try:
-                result = generate(*map(wrap, cgutils.unpack_tuple(code, packed[0]), arguments))
-            finally:
-                _builder.reset(token)
-            return I64(0) if result is None else result.ir
+        token = _builder.set(code)
+        try:
+            result = generate(*map(wrap, arguments, signature.args))
+        finally:
+            _builder.reset(token)
+        return I64(0) if result is None else result.ir
 
-        return types.int64(types.StarArgTuple.from_types(arguments)), lower
-
-    typer.__name__ = generate.__name__
-    return intrinsic(typer)
+    return declare(generate, types.int64, lower)
 
 
 def reader(record: Any) -> Any:
     """A function for numba code that reads a record (a named tuple of words) at an address."""
     kind = types.NamedUniTuple(types.int64, len(record._fields), record)
 
-    def read_record(_context: Any, _address: Any) -> Any:
-        def lower(context: Any, code: Any, _signature: Any, arguments: Any) -> Any:
-            return code.load(code.inttoptr(arguments[0], context.get_value_type(kind).as_pointer()))
+    def lower(context: Any, code: Any, _signature: Any, arguments: Any) -> Any:
+        return code.load(code.inttoptr(arguments[0], context.get_value_type(kind).as_pointer()))
 
-        return kind(types.int64), lower
-
-    return intrinsic(read_record)
+    return declare(lambda address: None, kind, lower)
 
 
 def constant(value: Any, kind: Any = I64) -> Value:
@@ -144,19 +137,6 @@ def loop(stop: Any, start: Any = 0, step: Any = 1) -> Iterator[Value]:
     bounds = [constant(bound).ir for bound in (start, stop, step)]
     with cgutils.for_range_slice(code, *bounds) as (index, _):
         yield Value(index)
-        latch = code.block
-    # Generators unroll and vectorise where it pays; LLVM's own guesses only slow the compile.
-    hint = code.module.add_metadata(["llvm.loop.disable_nonforced"])
-    identity = ir.MDValue(code.module, [], name=str(len(code.module.metadata)))
-    identity.operands = _Distinct((identity, hint))
-    latch.terminator.set_metadata("llvm.loop", identity)
-
-
-class _Distinct(tuple):
-    """Operands of a loop's metadata, which refers to itself and so cannot be hashed by content."""
-
-    def __hash__(self) -> int:
-        return id(self)
 
 
 def vectors(count: Value) -> Iterator[tuple[Value, Value | None]]:
@@ -310,3 +290,5 @@ def invoke(function: Value, *arguments: Value) -> Value:
 
 
 word, call = inner(load_word), inner(invoke)
+# For numba code, where `min` and `max` would each be compiled as a function of their own.
+lesser, greater = inner(at_most), inner(at_least)

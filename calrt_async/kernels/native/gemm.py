@@ -7,11 +7,19 @@ A strip is summed in *passes* over as many taps as fit in the cache, and a pass 
 import operator
 from typing import Any, NamedTuple
 
-from numba.extending import register_jitable
-
 from calrt_async.kernels.native import emit
+from calrt_async.kernels.native.calls import outer
 from calrt_async.kernels.native.elementwise import read
-from calrt_async.kernels.native.emit import INTS, Value, inner, load_word, reader, set_word, word
+from calrt_async.kernels.native.emit import (
+    INTS,
+    Value,
+    inner,
+    lesser,
+    load_word,
+    reader,
+    set_word,
+    word,
+)
 from calrt_async.kernels.native.sweep import ceil_div
 from calrt_async.kernels.native.tile import PANEL, ROWS, padded, prefetch_step, prefetched
 from calrt_async.kernels.records import GemmRecord
@@ -36,13 +44,13 @@ class Strip(NamedTuple):
     finish_operands: Any
 
 
-@register_jitable
+@outer
 def find_rows(g: GemmRecord, origin: int, first: int, count: int, lines: int) -> None:
     rest, i3 = divmod(first, g.size3)
     row = 0
     while row < count:
-        outer, i2 = divmod(rest, g.size2)
-        i0, i1 = divmod(outer, g.size1)
+        plane, i2 = divmod(rest, g.size2)
+        i0, i1 = divmod(plane, g.size1)
         line = origin + i0 * g.stride0 + i1 * g.stride1 + i2 * g.stride2
         while i3 < g.size3 and row < count:
             set_word(lines, row, line + i3 * g.stride3)
@@ -128,7 +136,7 @@ def gemm(integer: bool) -> Any:
             block_column, block_row = divmod(block, down)
         else:
             block_row, block_column = divmod(block, across)
-        rows = min(g.row_block, g.rows - block_row * g.row_block)
+        rows = lesser(g.row_block, g.rows - block_row * g.row_block)
         first_row = batch * g.batch_rows + block_row * g.row_block
         first_column = block_column * g.column_block
 
@@ -140,8 +148,8 @@ def gemm(integer: bool) -> Any:
             for row in range(rows):
                 set_word(row_sums, row, sum_row(g, word(lines, row)))
 
-        for column in range(first_column, min(first_column + g.column_block, g.columns), PANEL):
-            columns = min(PANEL, g.columns - column)
+        for column in range(first_column, lesser(first_column + g.column_block, g.columns), PANEL):
+            columns = lesser(PANEL, g.columns - column)
             width = padded(columns)
             strip = Strip(
                 first_row=first_row, rows=rows, lines=lines,

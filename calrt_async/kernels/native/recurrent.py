@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from calrt_async.kernels.native.emit import Value, inner, load, reader, store, vectors
+from calrt_async.kernels.native.emit import Value, inner, lesser, load, reader, store, vectors
 from calrt_async.kernels.native.functions import sigmoid, tanh
 from calrt_async.kernels.native.tile import multiply, padded
 from calrt_async.kernels.records import RecurrenceRecord
@@ -46,7 +46,7 @@ def recur(cell: str) -> Any:
     def kernel(record: int, task: int, scratch: int) -> int:
         r = read_recurrence(record)
         first, columns = task * r.batch_block, gate_count * r.size
-        rows, stride = min(r.batch_block, r.batch - first), 4 * padded(columns)
+        rows, stride = lesser(r.batch_block, r.batch - first), 4 * padded(columns)
         state, spare = r.hidden + 4 * first * r.size, scratch + rows * stride
         for step in range(r.steps):
             multiply(r.tile, state, 4 * r.size, rows, r.size, r.weights, columns, scratch, spare)

@@ -5,13 +5,12 @@ works through its own range, which keeps its data in its own cache from step to 
 through the others'. A helper holds nothing between tasks, so it may come and go at any time.
 """
 
-import platform
 from typing import Any
 
 from llvmlite import ir
-from numba.extending import register_jitable
 
 from calrt_async.kernels import table as t
+from calrt_async.kernels.native.calls import outer
 from calrt_async.kernels.native.emit import (
     I64,
     Value,
@@ -53,19 +52,18 @@ def swap_if(state: Value, index: Value, expected: Value, value: Value) -> Value:
 
 @inner
 def pause() -> None:
-    # The host counts too: numba compiles a kernel's helpers for it, whatever the target.
-    if target().is_x86 and platform.machine().lower() in ("x86_64", "amd64"):
+    if target().is_x86:
         llvm("x86.sse2.pause", ir.VoidType())
 
 
-@register_jitable
+@outer
 def spin(seat: int, spins: int) -> None:
     pause()
     if spins % SPINS_BEFORE_YIELD == 0:  # whoever we wait for may need this core
         call(word(seat, t.YIELD))
 
 
-@register_jitable
+@outer
 def take_tasks(seat: int, owner: int) -> int:
     """Run tasks of the owner's present step until none is left. Returns how many."""
     seats, taken = word(seat, t.SEATS), 0
@@ -89,7 +87,7 @@ def take_tasks(seat: int, owner: int) -> int:
     return taken
 
 
-@register_jitable
+@outer
 def run_step(seat: int, function: int, tasks: int) -> int:
     if tasks == 1:
         return call(function, word(seat, t.RECORD), 0, word(seat, t.SCRATCH))

@@ -4,7 +4,17 @@ from typing import Any
 
 from calrt_async.kernels.native import emit
 from calrt_async.kernels.native.elementwise import ITEM_BYTES, read, to_float
-from calrt_async.kernels.native.emit import LANES, Value, Variable, call, inner, loop, reader
+from calrt_async.kernels.native.emit import (
+    LANES,
+    Value,
+    Variable,
+    call,
+    greater,
+    inner,
+    lesser,
+    loop,
+    reader,
+)
 from calrt_async.kernels.native.rows import REDUCTIONS
 from calrt_async.kernels.native.tile import padded
 from calrt_async.kernels.records import SLIDE_PIXELS, SlideRecord
@@ -40,9 +50,10 @@ def slide(kind: str, dtype: str, span: int, step: int, dilation: int) -> Any:
                     if kind == "weighted":
                         first = s.weights + (ky * s.kernel_width + kx) * line + 4 * channel
                         weights = [emit.load(first + line * tap) for tap in range(span)]
+                    start = image + y * s.row_stride + (left + kx * dilation) * s.pixel_stride
                     for distance, uses in sorted(readers.items()):
                         x = left + kx * dilation + distance
-                        source = image + y * s.row_stride + x * s.pixel_stride
+                        source = start + distance * s.pixel_stride
                         if not inside:
                             source = emit.select((x >= 0) & (x < s.width), source, s.padding)
                         value = to_float(read(source + offset, dtype, mask))
@@ -62,13 +73,13 @@ def slide(kind: str, dtype: str, span: int, step: int, dilation: int) -> Any:
     def kernel(record: int, task: int, scratch: int) -> int:
         s = read_slide(record)
         line = 4 * padded(s.channels)
-        group = SLIDE_PIXELS * max(1, _FINISH_BYTES // (SLIDE_PIXELS * line))
+        group = SLIDE_PIXELS * greater(1, _FINISH_BYTES // (SLIDE_PIXELS * line))
         for row in range(s.out_rows * task // s.tasks, s.out_rows * (task + 1) // s.tasks):
             index, y = divmod(row, s.out_height)
             image, top = s.x + index * s.image_stride, y * s.step_down - s.pad_top
             first = 0
             while first < s.out_width:
-                count = min(group, s.out_width - first)
+                count = lesser(group, s.out_width - first)
                 for x in range(0, count, SLIDE_PIXELS):
                     sum_pixels(s, image, top, (first + x) * step - s.pad_left, scratch + x * line)
                 pixel = row * s.out_width + first

@@ -3,9 +3,17 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numba.extending import register_jitable
-
-from calrt_async.kernels.native.emit import Value, call, inner, load_word, reader, set_word, word
+from calrt_async.kernels.native.calls import outer
+from calrt_async.kernels.native.emit import (
+    Value,
+    call,
+    inner,
+    lesser,
+    load_word,
+    reader,
+    set_word,
+    word,
+)
 from calrt_async.kernels.records import OPERAND_WORDS, SweepRecord
 
 read_sweep = reader(SweepRecord)
@@ -53,7 +61,7 @@ def block_function(generate: Callable[[Block], Value | None]) -> Any:
     return kernel
 
 
-@register_jitable
+@outer
 def ceil_div(count: int, block: int) -> int:
     return (count + block - 1) // block
 
@@ -70,18 +78,19 @@ def sweep() -> Any:
         for block in range(s.blocks * task // s.tasks, s.blocks * (task + 1) // s.tasks):
             column = block % across * s.column_block
             row = block // across % down * s.row_block
-            outer = block // (across * down)
+            rest = block // (across * down)
             for operand in range(s.operand_count):
                 set_word(scratch, OPERAND_WORDS * operand, word(operands, OPERAND_WORDS * operand))
             for axis in range(s.outer_rank - 1, -1, -1):
                 entry = axes + 8 * axis * (1 + s.operand_count)
-                outer, index = divmod(outer, word(entry, 0))
+                rest, index = divmod(rest, word(entry, 0))
                 for operand in range(s.operand_count):
                     moved = word(scratch, OPERAND_WORDS * operand) + index * word(
                         entry, 1 + operand
                     )
                     set_word(scratch, OPERAND_WORDS * operand, moved)
-            rows, columns = min(s.row_block, s.rows - row), min(s.column_block, s.columns - column)
+            rows = lesser(s.row_block, s.rows - row)
+            columns = lesser(s.column_block, s.columns - column)
             fault |= call(s.block, scratch, row, column, rows, columns, 0, 0)
         return fault
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.extending import register_jitable
 
 from calrt_async.kernels.native import emit
+from calrt_async.kernels.native.calls import outer
 from calrt_async.kernels.native.emit import (
     FLOATS,
     INTS,
@@ -19,7 +19,9 @@ from calrt_async.kernels.native.emit import (
     Value,
     Variable,
     call,
+    greater,
     inner,
+    lesser,
     llvm,
     load,
     load_word,
@@ -142,25 +144,25 @@ def tile(arithmetic: str) -> Any:
     return kernel
 
 
-@register_jitable
+@outer
 def padded(columns: int) -> int:
     return columns + LANES - 1 & -LANES
 
 
-@register_jitable
+@outer
 def prefetch_step(rows: int, width: int) -> int:
     """The distance between prefetches at which the tiles of `rows` together cover one panel."""
-    tiles = max(1, (rows + ROWS - _BUSY_ROWS) // ROWS)
-    return min(64, (UNROLL * 4 * width - 1) // (_PREFETCHES * tiles) + 1)
+    tiles = greater(1, (rows + ROWS - _BUSY_ROWS) // ROWS)
+    return lesser(64, (UNROLL * 4 * width - 1) // (_PREFETCHES * tiles) + 1)
 
 
-@register_jitable
-def prefetched(depth: int, step: int) -> int:
+@outer
+def prefetched(depth: Any, step: Any) -> Any:
     """How far one tile's prefetches get."""
     return depth // UNROLL * _PREFETCHES * step
 
 
-@register_jitable
+@outer
 def multiply(
     tile: int,
     a: int,
@@ -179,10 +181,10 @@ def multiply(
     for row in range(rows):
         set_word(lines, row, a + row * a_stride)
     for column in range(0, columns, PANEL):
-        width = min(PANEL, padded(columns - column))
+        width = lesser(PANEL, padded(columns - column))
         panel, step = b + 4 * column * depth, prefetch_step(rows, width)
         for row in range(0, rows, ROWS):
-            count, out = min(ROWS, rows - row), c + row * c_stride + 4 * column
+            count, out = lesser(ROWS, rows - row), c + row * c_stride + 4 * column
             ahead = panel + 4 * width * depth + row // ROWS * prefetched(depth, step)
             call(
                 tile, count, width, lines + 8 * row, spare, 1, panel,

@@ -5,7 +5,17 @@ from typing import Any
 import numpy as np
 
 from calrt_async.kernels.native import emit
-from calrt_async.kernels.native.emit import LANES, Value, call, inner, load, reader, set_word, store
+from calrt_async.kernels.native.emit import (
+    LANES,
+    Value,
+    call,
+    inner,
+    lesser,
+    load,
+    reader,
+    set_word,
+    store,
+)
 from calrt_async.kernels.native.sweep import Block, block_function, ceil_div
 from calrt_async.kernels.native.tile import PANEL, multiply, padded
 from calrt_async.kernels.records import WinogradRecord
@@ -111,7 +121,7 @@ def convolve(size: int) -> Any:
         w = read_winograd(record)
         block_column, block = divmod(task, ceil_div(w.patches, w.patch_block))
         first, first_column = block * w.patch_block, block_column * w.column_block
-        count = min(w.patch_block, w.patches - first)
+        count = lesser(w.patch_block, w.patches - first)
         down, across = ceil_div(w.out_height, size), ceil_div(w.out_width, size)
 
         # The odd cache line keeps a patch's points from falling into one cache set.
@@ -135,8 +145,8 @@ def convolve(size: int) -> Any:
                     set_word(spare, side * i + j, pixel if inside else zeros)
             transform_patch(spare, w.channels, patches + patch * line, patch_stride)
 
-        for column in range(first_column, min(first_column + w.column_block, w.columns), PANEL):
-            columns = min(PANEL, w.columns - column)
+        for column in range(first_column, lesser(first_column + w.column_block, w.columns), PANEL):
+            columns = lesser(PANEL, w.columns - column)
             width = padded(columns)
             for point in range(points):
                 panel = w.weights + 4 * w.channels * (column * points + point * width)
@@ -146,11 +156,11 @@ def convolve(size: int) -> Any:
                 rest, px = divmod(first + patch, across)
                 image, py = divmod(rest, down)
                 restore_patch(products + 4 * patch * width, product_stride, width, restored)
-                for i in range(min(size, w.out_height - py * size)):
+                for i in range(lesser(size, w.out_height - py * size)):
                     pixel = (image * w.out_height + py * size + i) * w.out_width + px * size
                     call(
                         w.finish, record + WINOGRAD_BYTES, pixel, column,
-                        min(size, w.out_width - px * size), columns,
+                        lesser(size, w.out_width - px * size), columns,
                         restored + 4 * PANEL * size * i, 4 * PANEL,
                     )  # fmt: skip
         return 0
