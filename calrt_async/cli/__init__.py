@@ -16,6 +16,7 @@ COMMANDS = {
     "devices": "List the devices, and any plugin that failed to load.",
     "inspect": "Show a model's tensors, operators, sizes and placement.",
     "compile": "Compile ONNX files into one calbin.",
+    "warm": "Fill the kernel cache, so that later processes start at once.",
     "run": "Run a model once, and save its outputs.",
     "bench": "Measure latency, throughput and error on every device.",
     "report": "Show a saved benchmark, or turn it into HTML.",

@@ -1,8 +1,8 @@
-"""Kernels as machine code: compiled once for each user and CPU, then loaded without numba.
+"""Kernels as machine code: compiled once for each level of CPU, then loaded without numba.
 
 numba's own cache misses edits in other files, needs a writable folder at import, takes no lock
 across processes, and costs a second of imports to read. This one keeps plain object files in a
-folder named after the kernel sources, the compilers and the CPU.
+folder named after the kernel sources, the compilers and the level.
 """
 
 import contextlib
@@ -28,6 +28,8 @@ logger = logging.getLogger("calrt_async.kernels")
 
 _DIGEST_BYTES = 32
 
+_used: set[Path] = set()
+
 
 @cache
 def kernel(name: str, *parameters: Hashable) -> int:
@@ -47,8 +49,20 @@ def kernel(name: str, *parameters: Hashable) -> int:
         return engine.get_function_address(symbol)
 
 
+def check_cached() -> tuple[Path, int]:
+    """The cache's folder, and how many kernels this process has used, all of which it must hold."""
+    used = _used.copy()
+    if missing := sum(not _read(path) for path in used):
+        raise InputError(
+            f"cannot write {missing} of {len(used)} kernels to {str(_folder())!r}; "
+            "set CALRT_CACHE_DIR to a folder that can be written"
+        )
+    return _folder(), len(used)
+
+
 def _object_code(name: str, parameters: tuple[Hashable, ...], symbol: str) -> bytes:
     path = _folder() / f"{symbol}.o"
+    _used.add(path)
     if code := _read(path):
         return code
     with _one_compiler_at_a_time(path):
@@ -91,7 +105,8 @@ def _one_compiler_at_a_time(path: Path) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # Others may read it, since an image is often built by one user and run by another.
+            path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(path.with_suffix(".lock"), timeout=60))
         yield
 

@@ -8,8 +8,27 @@ from typing import Any
 import attrs
 
 from calrt_async.core.forks import no_fork
+from calrt_async.errors import InputError
 
 _ARM = ("aarch64", "arm64")
+
+_V2 = "+cx16,+popcnt,+sahf,+sse3,+ssse3,+sse4.1,+sse4.2"
+_V3 = f"{_V2},+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe,+xsave"
+_V4 = f"{_V3},+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
+LEVELS = {
+    "generic": ("generic", ""),
+    "neon": ("generic", "+neon,+fp-armv8"),
+    "sse4": ("x86-64-v2", _V2),
+    "avx": ("x86-64-v2", f"{_V2},+avx"),
+    "avx2": ("x86-64-v3", _V3),
+    "avx-vnni": ("x86-64-v3", f"{_V3},+avxvnni"),
+    "avx512": ("x86-64-v4", _V4),
+    "avx512-vnni": ("x86-64-v4", f"{_V4},+avx512vnni"),
+}
+"""LLVM's CPU and features for each level, slowest first. The list has all that the CPU implies.
+
+Kernels are made for a level and not for the host, so that one cache serves many kinds of CPU.
+"""
 
 
 @attrs.frozen
@@ -49,20 +68,37 @@ class Target:
 
 @cache
 def target() -> Target:
-    """The host, or what numba's NUMBA_CPU_NAME and NUMBA_CPU_FEATURES ask for instead."""
     with no_fork():
         from llvmlite import binding
 
-        # LLVM also says "generic" of a CPU that is newer than itself, whose features it can read.
-        named = os.environ.get("NUMBA_CPU_NAME", "").lower()
-        detected = ""
-        if named != "generic":
-            with contextlib.suppress(RuntimeError):  # on some systems it can read none
-                detected = binding.get_host_cpu_features().flatten()
-        features = os.environ.get("NUMBA_CPU_FEATURES", detected)
-        return describe(
-            binding.get_process_triple(), named or binding.get_host_cpu_name(), features
-        )
+        triple = binding.get_process_triple()
+    if name := level():
+        return describe(triple, *LEVELS[name])
+    cpu = os.environ.get("NUMBA_CPU_NAME", "").lower() or "generic"
+    detected = "" if cpu == "generic" else _host_features()
+    return describe(triple, cpu, os.environ.get("NUMBA_CPU_FEATURES", detected))
+
+
+def level() -> str | None:
+    """The host's best, or CALRT_CPU_LEVEL. None if numba's settings describe a CPU instead."""
+    present = {"", *_host_features().split(",")}
+    usable = [name for name, (_, needs) in LEVELS.items() if present >= set(needs.split(","))]
+    if wanted := os.environ.get("CALRT_CPU_LEVEL"):
+        if wanted.lower() not in usable:
+            raise InputError(
+                f"CALRT_CPU_LEVEL is {wanted!r}, but this CPU's levels are {', '.join(usable)}"
+            )
+        return wanted.lower()
+    described = os.environ.get("NUMBA_CPU_NAME") or "NUMBA_CPU_FEATURES" in os.environ
+    return None if described else usable[-1]
+
+
+def _host_features() -> str:
+    with no_fork(), contextlib.suppress(RuntimeError):  # on some systems LLVM can read none
+        from llvmlite import binding
+
+        return binding.get_host_cpu_features().flatten()
+    return ""
 
 
 def describe(triple: str, cpu: str, features: str) -> Target:

@@ -10,24 +10,20 @@ import pytest
 from llvmlite import binding
 
 import calrt_async
-from calrt_async.kernels.target import target
+from calrt_async.errors import InputError
+from calrt_async.kernels.target import LEVELS, level, target
 from tests.support import every_kernel
-
-TARGETS = {
-    "generic": {"NUMBA_CPU_NAME": "generic"},
-    "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"},
-}
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", ["generic", "avx2"])
 def test_kernels_match_numpy(name):
     if name == "avx2" and target().lanes <= 8:
         pytest.skip("this CPU is no wider than AVX2")
     files = [str(Path(__file__).with_name(file)) for file in ("test_products.py", "test_sweeps.py")]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-xq", "-p", "no:cacheprovider", *files],
-        env=os.environ | TARGETS[name],
+        env=os.environ | {"CALRT_CPU_LEVEL": name},
         capture_output=True,
         text=True,
         check=False,
@@ -49,29 +45,78 @@ def test_no_factory_is_missed():
     assert set(re.findall(rf'"((?:{modules})\.\w+)"', source)) == set(every_kernel.variants())
 
 
+SANDY_BRIDGE = "sse2 sse3 ssse3 sse4.1 sse4.2 cx16 popcnt sahf aes xsave avx"
+HASWELL = f"{SANDY_BRIDGE} avx2 bmi bmi2 f16c fma lzcnt movbe"
+SKYLAKE = f"{HASWELL} avx512f avx512bw avx512cd avx512dq avx512vl"
+
+
 @pytest.fixture
-def unnamed_cpu(monkeypatch):
-    for name in ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES"):
+def target_of(monkeypatch):
+    """Plays a host with these features, and no settings."""
+    for name in ("CALRT_CPU_LEVEL", "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES"):
         monkeypatch.delenv(name, raising=False)
-    features = binding.FeatureMap(avx2=True, f16c=True)
-    monkeypatch.setattr(binding, "get_host_cpu_name", lambda: "generic")
-    monkeypatch.setattr(binding, "get_host_cpu_features", lambda: features)
-    return target.__wrapped__
+
+    def play(features):
+        found = binding.FeatureMap({"avx512f": False} | dict.fromkeys(features.split(), True))
+        monkeypatch.setattr(binding, "get_host_cpu_features", lambda: found)
+        return target.__wrapped__()
+
+    return play
 
 
-def test_a_cpu_that_llvm_cannot_name_keeps_its_features(unnamed_cpu):
-    assert (unnamed_cpu().lanes, unnamed_cpu().converts_halves) == (8, True)
+@pytest.mark.parametrize(
+    ("features", "name", "lanes"),
+    [
+        ("sse2", "generic", 4),
+        ("neon fp-armv8 sve", "neon", 4),
+        (SANDY_BRIDGE.removesuffix("avx"), "sse4", 4),
+        (SANDY_BRIDGE, "avx", 4),
+        (HASWELL, "avx2", 8),
+        (f"{HASWELL} avx512f avx512cd", "avx2", 8),
+        (f"{HASWELL} avxvnni", "avx-vnni", 8),
+        (SKYLAKE, "avx512", 16),
+        (f"{SKYLAKE} avxvnni avx512vnni", "avx512-vnni", 16),
+    ],
+)
+def test_cpus_of_one_level_share_a_target(target_of, features, name, lanes):
+    plain = target_of(features)
+    assert (level(), plain.lanes) == (name, lanes)
+    assert target_of(f"{features} sha gfni sse4a amx-tile") == plain
+
+
+@pytest.mark.parametrize("name", LEVELS)
+def test_a_level_uses_nothing_that_the_host_lacks(target_of, name):
+    needed = LEVELS[name][1].replace("+", "").split(",")
+    for lacking in needed:
+        host = set(needed) - {lacking}
+        assert set(re.findall(r"\+([^,]+)", target_of(" ".join(host)).features)) <= host
+
+
+def test_a_lower_level_can_be_chosen_and_no_other(target_of, monkeypatch):
+    haswell = target_of(HASWELL)
+    monkeypatch.setenv("CALRT_CPU_LEVEL", "AVX2")
+    assert target_of(SKYLAKE) == haswell
+    for wrong in ("avx512", "neon", "fast"):
+        monkeypatch.setenv("CALRT_CPU_LEVEL", wrong)
+        with pytest.raises(InputError, match=r"levels are generic, sse4, avx, avx2$"):
+            target_of(HASWELL)
 
 
 @pytest.mark.parametrize("name", ["generic", "Generic"])
-def test_portable_kernels_use_no_features(unnamed_cpu, monkeypatch, name):
+def test_portable_kernels_use_no_features(target_of, monkeypatch, name):
     monkeypatch.setenv("NUMBA_CPU_NAME", name)
-    assert (unnamed_cpu().cpu, unnamed_cpu().features) == ("generic", "")
+    assert (target_of(HASWELL).cpu, target_of(HASWELL).features) == ("generic", "")
 
 
-def test_features_that_llvm_cannot_read_count_as_none(unnamed_cpu, monkeypatch):
+def test_numbas_features_are_taken_as_given(target_of, monkeypatch):
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", "+avx2")
+    assert target_of(SKYLAKE).features == "+avx2"
+
+
+@pytest.mark.usefixtures("target_of")
+def test_features_that_llvm_cannot_read_count_as_none(monkeypatch):
     def fail():
         raise RuntimeError("failed to get host cpu features.")
 
     monkeypatch.setattr(binding, "get_host_cpu_features", fail)
-    assert unnamed_cpu().features == ""
+    assert target.__wrapped__().features == ""

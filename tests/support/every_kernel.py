@@ -15,15 +15,10 @@ from calrt_async.kernels import target
 from calrt_async.kernels.formula import Term
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
-AVX2 = "+avx2,+fma,+f16c"
-AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq"
 CPUS = {
-    "avx2": (X86, "haswell", AVX2),
-    "avx-vnni": (X86, "alderlake", f"{AVX2},+avxvnni"),
-    "avx512": (X86, "skylake-avx512", AVX512),
-    "avx512-vnni": (X86, "cascadelake", f"{AVX512},+avx512vnni"),
-    "aarch64": (ARM, "generic", ""),
-}
+    name: (X86, *target.LEVELS[name])
+    for name in ("sse4", "avx", "avx2", "avx-vnni", "avx512", "avx512-vnni")
+} | {"aarch64": (ARM, *target.LEVELS["neon"])}
 ELF_MACHINES = {X86: 62, ARM: 183}
 
 
