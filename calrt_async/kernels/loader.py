@@ -6,6 +6,7 @@ folder named after the kernel sources, the compilers and the level.
 """
 
 import contextlib
+import gc
 import hashlib
 import importlib.util
 import logging
@@ -70,7 +71,7 @@ def _object_code(name: str, parameters: tuple[Hashable, ...], symbol: str) -> by
             return code
         logger.info("compiling kernel %s", name)
         start = time.perf_counter()
-        with no_fork():
+        with no_fork(), _collector_paused():
             from calrt_async.kernels.native.build import compile_object
 
             code = compile_object(name, parameters, symbol)
@@ -109,6 +110,18 @@ def _one_compiler_at_a_time(path: Path) -> Iterator[None]:
             path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(path.with_suffix(".lock"), timeout=60))
         yield
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """numba makes so many objects that looking for cycles among them is a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @cache
