@@ -16,16 +16,20 @@ from calrt_async.ops.signature import signature_of
 
 _Table = dict[tuple[str, str], list[type[Operator]]]
 
-# Most models need only these families. The others are imported at the first name not found here.
+# The compiler imports these families anyway. The others wait for the first name not found here.
 _COMMON_FAMILIES = (
     "activations",
     "cast",
+    "control",
     "conv",
+    "einsum",
     "elementwise",
     "layout",
     "matmul",
     "normalization",
     "pooling",
+    "quantization",
+    "recurrent",
     "reductions",
     "resize",
     "shapes",

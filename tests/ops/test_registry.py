@@ -175,7 +175,8 @@ def test_common_operators_load_neither_the_long_tail_nor_heavy_libraries():
     script = """if True:
         import sys
         from calrt_async.operators import built_in
-        built_in("Conv")
+        for name in ("Conv", "If", "LSTM", "MatMulInteger"):
+            built_in(name)
         assert not {"onnx", "numba", "calrt_async.ops.strings"} & sys.modules.keys()
         built_in("StringConcat")
     """
