@@ -8,7 +8,7 @@ import numpy as np
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
-from calrt_async.kernels.formula import Formula
+from calrt_async.kernels.formula import Formula, Role
 from calrt_async.ops.base import Operator
 from calrt_async.ops.checks import broadcast, require_dtype, require_rank, require_shape
 from calrt_async.ops.conv import Convolution, ConvTranspose
@@ -151,7 +151,8 @@ class Fused(KernelOnly):
 
     formula: Formula
     dtypes: tuple[np.dtype, ...]
-    """Of the formula's operands."""
+    roles: tuple[Role, ...]
+    """Both are of the formula's operands."""
     result: np.dtype
     producer: Operator | None = None
     arity: int = 0

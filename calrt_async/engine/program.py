@@ -22,6 +22,7 @@ from calrt_async.errors import CalrtError, InputError, ModelError, UnsupportedEr
 from calrt_async.kernels.team import load_runner
 from calrt_async.ops.base import Operator
 from calrt_async.ops.registry import OperatorRegistry
+from calrt_async.planning.kernel_set import KernelSet
 from calrt_async.planning.plan import Plan, StepInfo
 from calrt_async.planning.planner import Planner
 
@@ -98,11 +99,12 @@ class Program:
     def __init__(self, draft: Draft, weights: np.ndarray | None = None) -> None:
         self.inputs, self.outputs = draft.graph.inputs, draft.graph.outputs
         self.staged = stage(draft)
+        kernels = KernelSet(self.staged.segments(), draft.scope)
         self.weights, self.constants = gather_weights(draft.scope, draft.reads())
         """Every constant that kernels read, packed in one flat uint8 array."""
         if weights is not None:
             self._adopt(weights)
-        self._planners = {s: Planner(s, self.constants) for s in self.staged.segments()}
+        self._planners = {s: Planner(s, self.constants, kernels) for s in self.staged.segments()}
         self.closing = contextlib.ExitStack()
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._plan_bytes = 0

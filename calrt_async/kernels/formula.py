@@ -1,6 +1,6 @@
 """Element-wise formulas: what one generated pass over memory computes."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Term(NamedTuple):
@@ -16,5 +16,12 @@ class Term(NamedTuple):
 
 Formula = tuple[Term, ...]
 """The last term is the result. With no terms, the first operand is."""
+
+Role = Literal["tensor", "weights", "scalar", "sums"]
+"""What is sure of an operand at load, whatever the shapes.
+
+"weights" are constants, which need no prefetch, and a "scalar" is a constant of one element. "sums"
+is the block that the calling kernel has just accumulated; where there is none, it is a "tensor".
+"""
 
 MAX_OPERANDS = 24

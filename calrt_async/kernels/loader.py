@@ -12,7 +12,7 @@ import importlib.util
 import logging
 import os
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,15 @@ logger = logging.getLogger("calrt_async.kernels")
 _DIGEST_BYTES = 32
 
 _used: set[Path] = set()
+
+
+KernelName = tuple[Any, ...]
+"""The arguments of `kernel`."""
+
+
+def load_kernels(wanted: Collection[KernelName]) -> dict[KernelName, int]:
+    """The address of each."""
+    return {name: kernel(*name) for name in wanted}
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from calrt_async.core import limits
 from calrt_async.core.tensors import ALIGNMENT, Shape, TensorType
 from calrt_async.errors import ModelError
 from calrt_async.kernels import table
+from calrt_async.kernels.loader import KernelName
 from calrt_async.kernels.target import target
 from calrt_async.ops.base import Operator
 from calrt_async.planning.plan import LITERALS, NumpyCall, Step
@@ -46,7 +47,8 @@ class Literals:
 
 
 class Builder:
-    def __init__(self, literals: Literals, inputs: int) -> None:
+    def __init__(self, kernels: Mapping[KernelName, int], literals: Literals, inputs: int) -> None:
+        self.kernels = kernels
         self._literals, self._first_buffer = literals, FIRST_SLOT + inputs
         self.sizes: list[int] = []
         self.words: list[int] = []

@@ -15,6 +15,9 @@ from calrt_async.planning.strides import View
 ARENA, WEIGHTS, LITERALS, FIRST_INPUT = range(4)
 """The regions that addresses refer to. After the inputs come the outputs."""
 
+IMMEDIATE_SIZE = 8
+"""Constants this small are known by value, and live in the plan."""
+
 
 class StepInfo(NamedTuple):
     name: str

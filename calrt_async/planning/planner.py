@@ -16,24 +16,22 @@ import numpy as np
 
 from calrt_async.compiler.draft import Call
 from calrt_async.compiler.failures import Blame
-from calrt_async.compiler.inference import infer, work_out
-from calrt_async.compiler.internal_ops import Attention, Fused, KernelOnly
+from calrt_async.compiler.internal_ops import KernelOnly
 from calrt_async.compiler.stages import Segment
 from calrt_async.compiler.walk import Walk
 from calrt_async.compiler.weights import Weight
 from calrt_async.core.tensors import Shape
-from calrt_async.errors import InputError, ModelError, UnsupportedError
+from calrt_async.errors import InputError, ModelError
 from calrt_async.kernels.table import region_address
 from calrt_async.ops.base import Operator
 from calrt_async.ops.registry import is_built_in
 from calrt_async.planning.builder import FIRST_SLOT, Builder, slot_and_offset
+from calrt_async.planning.kernel_set import KernelSet
 from calrt_async.planning.linker import Fragment, Linker
-from calrt_async.planning.lowering import attention, pointwise
+from calrt_async.planning.lowering.calls import lower_call
 from calrt_async.planning.lowering.copies import copied
-from calrt_async.planning.plan import FIRST_INPUT, WEIGHTS, Plan
+from calrt_async.planning.plan import FIRST_INPUT, IMMEDIATE_SIZE, WEIGHTS, Plan
 from calrt_async.planning.strides import View, dense_strides
-
-_IMMEDIATE_SIZE = 8  # constants this small are known by value, and live in the plan
 
 
 class Layouts(dict[Hashable, View]):
@@ -52,13 +50,15 @@ class Layouts(dict[Hashable, View]):
 class Planner:
     """Holds what all the plans of one segment share."""
 
-    def __init__(self, segment: Segment, constants: Mapping[str, Weight]) -> None:
-        self.segment, self.shared = segment, Layouts()
+    def __init__(
+        self, segment: Segment, constants: Mapping[str, Weight], kernels: KernelSet
+    ) -> None:
+        self.segment, self.kernels, self.shared = segment, kernels, Layouts()
         self.layouts: dict[str, View | None] = {"": None}
         self.addresses: dict[str, int] = {}
         for name in {name for call in segment.calls for name in call.reads} & constants.keys():
             x = constants[name]
-            value = x.value if x.size <= _IMMEDIATE_SIZE or name in segment.needed else None
+            value = x.value if x.size <= IMMEDIATE_SIZE or name in segment.needed else None
             self.layouts[name] = self.shared.dense(x.dtype, x.shape, value)
             self.addresses[name] = 0 if x.offset is None else region_address(WEIGHTS) + x.offset
         self.prepared: dict[Call, tuple[int, Callable[..., Any]]] = {}
@@ -107,7 +107,7 @@ class _PlanWalk(Walk):
         if fragment is None:
             self._checkpoint()
             needed = not self._planner.segment.needed.isdisjoint(call.outputs)
-            lowering = partial(_lower_call, op=call.op, always=needed)
+            lowering = partial(lower_call, op=call.op, always=needed)
             fragment = self._fragments[kind, inputs] = self._build(inputs, lowering)
         if fragment.places:
             slots = pick_inputs(self.addresses)
@@ -119,7 +119,7 @@ class _PlanWalk(Walk):
         return fragment.layouts
 
     def _build(self, given: Sequence[View | None], make: Callable[..., Sequence[View]]) -> Fragment:
-        builder = Builder(self._linker.literals, len(given))
+        builder = Builder(self._planner.kernels, self._linker.literals, len(given))
         results = make(builder, inputs=[x and _in_slot(x, slot) for slot, x in enumerate(given)])
         layouts = [self.shared.of(y) for y in results]
         is_stored = builder.sizes or any(y.address for y in results)
@@ -153,24 +153,6 @@ def _in_slot(layout: View, slot: int) -> View:
     return View(layout.dtype, layout.shape, layout.value, layout.strides, address)
 
 
-def _lower_call(builder: Builder, op: Operator, inputs: list[Any], always: bool) -> Sequence[View]:
-    if type(op) is Fused:
-        return [pointwise.fused(builder, op, inputs)]
-    if type(op) is Attention:
-        if y := attention.attend(builder, op, inputs):
-            return [y]
-        for part, arguments in op.parts:
-            inputs += _lower_call(builder, part, [inputs[index] for index in arguments], False)
-        return inputs[-1:]
-    results = infer(op, inputs)
-    if any(y.dtype.hasobject for y in results):
-        raise UnsupportedError("it gives strings, but the model does not declare that")
-    results = work_out(op, inputs, results, always)
-    if results and results[0].value is not None:
-        return [View(y.dtype, y.shape, y.value) for y in results]
-    return pointwise.lower(builder, op, inputs, results)
-
-
 def _fingerprint(x: Any) -> Any:
     """Equal for operators that surely behave alike."""
     if isinstance(x, Operator):
@@ -181,5 +163,5 @@ def _fingerprint(x: Any) -> Any:
     if isinstance(x, tuple | list):
         return tuple(map(_fingerprint, x))
     if isinstance(x, np.ndarray):
-        return (x.dtype, x.shape, x.tobytes()) if x.size <= _IMMEDIATE_SIZE else id(x)
+        return (x.dtype, x.shape, x.tobytes()) if x.size <= IMMEDIATE_SIZE else id(x)
     return x if isinstance(x, int | str | np.dtype | None) else repr(x)

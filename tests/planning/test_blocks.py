@@ -8,7 +8,7 @@ from calrt_async.kernels.target import Target
 from calrt_async.planning.lowering.gemm import choose_blocks
 
 AVX512, AVX2, NEON, SSE = (
-    Target("", "", lanes=lanes, tile_rows=rows, tile_vectors=vectors)
+    Target("", "", "", lanes=lanes, tile_rows=rows, tile_vectors=vectors)
     for lanes, rows, vectors in [(16, 6, 4), (8, 6, 2), (4, 5, 4), (4, 4, 2)]
 )
 CPUS = st.sampled_from([AVX512, AVX2, NEON, SSE])

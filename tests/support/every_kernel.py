@@ -32,12 +32,12 @@ def formulas():
     for name, function in OPERATIONS.items():
         dtypes = takes.get(name, ["float32"] * len(inspect.signature(function).parameters))
         term = Term(name, tuple(~index for index in range(len(dtypes))))
-        operands = tuple((dtype, "full") for dtype in dtypes)
+        operands = tuple((dtype, "tensor") for dtype in dtypes)
         yield (term,), operands, "bool" if name in tests else "float32"
     for dtype in ELEMENTS.keys() - {"int64"}:
-        for varies in ("full", "row", "sums"):
-            yield (), ((dtype, varies),), dtype
-    yield (Term("float", (~0,)),), (("int64", "full"),), "float32"
+        for role in ("tensor", "scalar", "sums"):
+            yield (), ((dtype, role),), dtype
+    yield (Term("float", (~0,)),), (("int64", "tensor"),), "float32"
 
 
 def variants():
@@ -52,8 +52,8 @@ def variants():
         "attention.attention": [()],
         "elementwise.formula": list(formulas()),
         "gemm.gemm": [(False,), (True,)],
-        "movement.copy": [(1,), (2,), (4,), (8,)],
-        "movement.gather": [(1, 4), (4, 8)],
+        "movement.copy": [()],
+        "movement.gather": [()],
         "movement.pack": [()],
         "movement.resample": [(2,)],
         "recurrent.recur": [(cell,) for cell in CELLS],

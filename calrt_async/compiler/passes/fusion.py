@@ -10,7 +10,8 @@ from calrt_async.compiler import formulas
 from calrt_async.compiler.draft import Call, Draft, Scope
 from calrt_async.compiler.formulas import Composer, Symbol
 from calrt_async.compiler.internal_ops import Fused, PackedProduct
-from calrt_async.kernels.formula import MAX_OPERANDS
+from calrt_async.core.dtypes import FLOAT32
+from calrt_async.kernels.formula import MAX_OPERANDS, Role
 from calrt_async.ops.activations import Clip
 from calrt_async.ops.conv import Conv
 from calrt_async.ops.matmul import MatMul
@@ -51,7 +52,7 @@ def fuse(draft: Draft, shape_derived: set[str]) -> None:
         if group and expression:
             group.members.append((call, expression))
             group.reads += len(call.inputs) - 1
-        elif group and _is_producer(call) and group.producer is None:
+        elif group and _is_producer(scope, call) and group.producer is None:
             group.producer, group = call, None
         elif expression and len(call.inputs) < MAX_OPERANDS:
             kept.append(group := _Group([(call, expression)], len(call.inputs)))
@@ -75,8 +76,12 @@ def _expression(scope: Scope, call: Call) -> Expression | None:
     return formulas.expression(call.op, dtypes, scope.scalar(call.inputs[-1]))
 
 
-def _is_producer(call: Call) -> bool:
-    return isinstance(call.op, PackedProduct) or type(call.op) in (Conv, MatMul, MaxPool)
+def _is_producer(scope: Scope, call: Call) -> bool:
+    """Whether its kernel's sums have the dtype of its result."""
+    on_floats = type(call.op) in (Conv, MatMul, MaxPool)
+    return isinstance(call.op, PackedProduct) or (
+        on_floats and scope.has_dtype(call.outputs[0], FLOAT32)
+    )
 
 
 def _can_join(scope: Scope, call: Call, group: _Group) -> bool:
@@ -103,7 +108,14 @@ def _as_call(scope: Scope, group: _Group) -> Call:
     root, (_, result) = group.members[0]
     formula = composer.finish(symbols[root.outputs[0]])
     dtypes = tuple(np.dtype(scope.dtype(name)) for name in operands)
+    roles = tuple(_role(scope, name) for name in operands)
     if producer is None:
-        return Call(Fused(formula, dtypes, result), operands, root.outputs, root.node)
-    op = Fused(formula, dtypes, result, producer.op, len(producer.inputs))
+        return Call(Fused(formula, dtypes, roles, result), operands, root.outputs, root.node)
+    op = Fused(formula, dtypes, ("sums", *roles[1:]), result, producer.op, len(producer.inputs))
     return Call(op, producer.inputs + operands[1:], root.outputs, producer.node)
+
+
+def _role(scope: Scope, name: str) -> Role:
+    if name not in scope.constants:
+        return "tensor"
+    return "scalar" if scope.constants[name].size == 1 else "weights"

@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from calrt_async.kernels.formula import Formula
+from calrt_async.kernels.formula import Formula, Role
 from calrt_async.kernels.native import emit, functions
 from calrt_async.kernels.native.emit import FLOATS, INTS, LANES, Value
 from calrt_async.kernels.native.sweep import Block, Operand, block_function
@@ -113,51 +113,65 @@ def _widen(x: Value, dtype: str) -> Value:
     return x
 
 
-def formula(terms: Formula, operands: tuple[tuple[str, str], ...], result: str) -> Any:
-    """`operands` gives each one's dtype, and how it varies.
-
-    That is "full", "row" (only from row to row), "column", "fixed" (not at all), or "sums" for the
-    block that the calling kernel has just accumulated.
-    """
+def formula(terms: Formula, operands: tuple[tuple[str, Role], ...], result: str) -> Any:
+    """`operands` gives each one's dtype and role. The one kernel serves every shape and layout."""
 
     def generate(block: Block) -> None:
-        out = block.operand(0)
-        stored = iter(range(1, len(operands) + 1))
-        sources = [
-            Operand(block.sums, block.sums_stride, block.sums)
-            if varies == "sums"
-            else block.operand(next(stored))
-            for _, varies in operands
-        ]
-        values: dict[int, Value] = {}
-        kinds = [varies for _, varies in operands]
-        upcoming = [(out, result)] * ("sums" in kinds) + [
-            (x, dtype)
-            for x, (dtype, varies) in zip(sources, operands, strict=True)
-            if varies == "full" and "sums" in kinds
-        ]
+        out, *sources = block.operands(1 + len(operands))
+        dtypes, roles = zip(*operands, strict=True)
+        ahead: list[tuple[Operand, str]] = []
+        if roles[0] == "sums":
+            has_sums = ~block.sums.equals(0)
+            sums = (block.sums, block.sums_stride, emit.constant(ITEM_BYTES[dtypes[0]]))
+            sources[0] = Operand(*map(partial(emit.select, has_sums), sums, sources[0]))
+            ahead = [(sources[i], dtypes[i]) for i, role in enumerate(roles) if role == "tensor"]
+            ahead.append((out, result))
+        scalars = {
+            i: read_one(sources[i].address, dtypes[i])
+            for i, role in enumerate(roles)
+            if role == "scalar"
+        }
+        streams = {i: _Stream(x, dtypes[i]) for i, x in enumerate(sources) if i not in scalars}
+        spread_rows = emit.constant(0)
+        for x in streams.values():
+            spread_rows = emit.at_least(spread_rows, x.rows_to_spread(block.rows))
 
-        def fetch(kinds: tuple[str, ...], get: Callable[[Operand, str], Value]) -> None:
-            for index, (dtype, varies) in enumerate(operands):
-                if varies in kinds:
-                    values[index] = get(sources[index], dtype)
-
-        fetch(("fixed",), lambda x, dtype: read_one(x.address, dtype))
         for row in emit.loop(block.rows):
-            fetch(("row",), lambda x, dtype, row=row: read_one(x.row(row), dtype))  # type: ignore[misc]
+            with emit.when(row < spread_rows):
+                for x in streams.values():
+                    x.spread(row)
             for column, mask in emit.vectors(block.columns):
-                fetch(("full", "column", "sums"), partial(_read_at, row, column, mask))
+                values = scalars | {i: x.read(row, column, mask) for i, x in streams.items()}
                 y = _evaluate(terms, [values[index] for index in range(len(operands))])
                 write(out.row(row) + column * ITEM_BYTES[result], y, result, mask)
                 # The caller's next block lies just below. Its lines arrive while that is summed.
-                for x, dtype in upcoming:
-                    emit.prefetch(x.row(row + block.rows) + column * ITEM_BYTES[dtype])
+                for upcoming, dtype in ahead:
+                    emit.prefetch(upcoming.row(row + block.rows) + column * ITEM_BYTES[dtype])
 
     return block_function(generate)
 
 
-def _read_at(row: Value, column: Value, mask: Value | None, x: Operand, dtype: str) -> Value:
-    return read(x.row(row) + column * ITEM_BYTES[dtype], dtype, mask)
+class _Stream:
+    """An operand whose rows are either contiguous or one repeated value.
+
+    Such a value is spread over a vector on the stack, so that one loop reads both kinds.
+    """
+
+    def __init__(self, x: Operand, dtype: str) -> None:
+        self._x, self._dtype, self._repeats = x, dtype, x.column_stride.equals(0)
+        self._vector = emit.Variable(emit.constant(0, ir.VectorType(ELEMENTS[dtype], LANES)))
+        self._start = emit.select(self._repeats, self._vector.address, x.address)
+        self._row_stride = emit.select(self._repeats, 0, x.row_stride)
+
+    def rows_to_spread(self, rows: Value) -> Value:
+        return emit.select(self._repeats, emit.select(self._x.row_stride.equals(0), 1, rows), 0)
+
+    def spread(self, row: Value) -> None:
+        self._vector.value = emit.splat(emit.load(self._x.row(row), kind=ELEMENTS[self._dtype]))
+
+    def read(self, row: Value, column: Value, mask: Value | None) -> Value:
+        offset = row * self._row_stride + column * self._x.column_stride
+        return read(self._start + offset, self._dtype, mask)
 
 
 def _evaluate(terms: Formula, operands: list[Value]) -> Value:

@@ -82,6 +82,11 @@ class Variable:
         self.value = initial
 
     @property
+    def address(self) -> Value:
+        """Taking it puts the variable on the stack."""
+        return Value(self._slot).convert("ptrtoint", I64)
+
+    @property
     def value(self) -> Value:
         return Value(builder().load(self._slot))
 

@@ -1,5 +1,6 @@
 """Block functions that move data: copies, transposes, gathers and resampling."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -26,28 +27,32 @@ from calrt_async.kernels.native.sweep import Block, block_function
 from calrt_async.kernels.target import target
 
 PANEL = target().panel
+_ITEMS = (1, 2, 4, 8)
 
 
-def copy(item_bytes: int) -> Any:
-    """Any strides. Contiguous rows, fills and transposes of 4-byte items move in vectors."""
-    item = ir.IntType(8 * item_bytes)
+def copy() -> Any:
+    """Any strides. Contiguous rows, fills and transposes of 4-byte items move in vectors.
 
-    def one_by_one(block: Block) -> None:
+    Operands: output, x, the bytes in an item (1, 2, 4 or 8).
+    """
+
+    def one_by_one(item_bytes: int, block: Block) -> None:
         out, x = block.operands(2)
         for row in loop(block.rows):
             for column in loop(block.columns):
-                value = load(x.row(row) + column * x.column_stride, kind=item)
+                value = load(x.row(row) + column * x.column_stride, kind=ir.IntType(8 * item_bytes))
                 store(out.row(row) + column * out.column_stride, value)
 
     def by_rows(block: Block) -> None:
         out, x = block.operands(2)
+        size = block.columns * block.setting(2)
         for row in loop(block.rows):
-            _copy_items(out.row(row), x.row(row), block.columns, item_bytes)
+            _copy_bytes(out.row(row), x.row(row), size)
 
-    def fill(block: Block) -> None:
+    def fill(item_bytes: int, block: Block) -> None:
         out, x = block.operands(2)
         for row in loop(block.rows):
-            value = emit.splat(load(x.row(row), kind=item))
+            value = emit.splat(load(x.row(row), kind=ir.IntType(8 * item_bytes)))
             for column, mask in vectors(block.columns):
                 store(out.row(row) + column * item_bytes, value, mask)
 
@@ -57,38 +62,49 @@ def copy(item_bytes: int) -> Any:
         _transpose(out.address, x.address, *strides, block.rows, block.columns)
 
     def generate(block: Block) -> None:
-        out, x = block.operands(2)
-        ways, way = [one_by_one, by_rows, fill], emit.constant(0)
-        if item_bytes == 4:
-            ways += [transposed, *(partial(_interleave, count) for count in (2, 3, 4))]
-            few = (block.columns >= 2) & (block.columns <= 4)
-            few &= out.row_stride.equals(4 * block.columns)
-            way = select(x.row_stride.equals(4), select(few, block.columns + 2, 3), 0)
-        way = select(x.column_stride.equals(0), 2, way)
-        way = select(x.column_stride.equals(item_bytes), 1, way)
-        for case in emit.switch(select(out.column_stride.equals(item_bytes), way, 0), len(ways)):
-            ways[case](block)
+        (out, x), item = block.operands(2), block.setting(2)
+        packed = out.column_stride.equals(item)
+        turns = packed & item.equals(4) & x.row_stride.equals(4)
+        gapless = turns & out.row_stride.equals(4 * block.columns)
+        ways: list[tuple[Value, Callable[[Block], None]]] = [
+            (packed & x.column_stride.equals(item), by_rows),
+            *[
+                (packed & x.column_stride.equals(0) & item.equals(n), partial(fill, n))
+                for n in _ITEMS
+            ],
+            *[(gapless & block.columns.equals(n), partial(_interleave, n)) for n in (2, 3, 4)],
+            (turns, transposed),
+            *[(item.equals(n), partial(one_by_one, n)) for n in _ITEMS],
+        ]
+        first_that_suits = emit.constant(0)
+        for index, (suits, _) in reversed(list(enumerate(ways))):
+            first_that_suits = select(suits, index, first_that_suits)
+        for case in emit.switch(first_that_suits, len(ways)):
+            ways[case][1](block)
 
     return block_function(generate)
 
 
-def gather(item_bytes: int, index_bytes: int) -> Any:
+def gather() -> Any:
     """Row `i` of the output is row `indices[i]` of the data. An index out of range is a fault.
 
-    Operands: output, indices, data (with no row stride), its row count, its row stride.
+    Operands: output, indices, data (with no row stride), its row count, its row stride, and the
+    bytes in an index (4 or 8).
     """
 
     def generate(block: Block) -> Value:
         out, indices, data = block.operands(3)
-        count, stride = block.setting(3), block.setting(4)
-        fault = Variable(emit.constant(0))
+        count, stride, index_bytes = block.setting(3), block.setting(4), block.setting(5)
+        fault, read = Variable(emit.constant(0)), Variable(emit.constant(0))
         for row in loop(block.rows):
-            index = load(indices.row(row), kind=ir.IntType(8 * index_bytes))
-            index = index.convert("sext", emit.I64)
+            for wide in either(index_bytes.equals(8)):
+                index = load(indices.row(row), kind=emit.I64 if wide else emit.I32)
+                read.value = index.convert("sext", emit.I64)
+            index = read.value
             for valid in either((index >= -count) & (index < count)):
                 if valid:
                     source = data.address + select(index < 0, index + count, index) * stride
-                    _copy_items(out.row(row), source, block.columns, item_bytes)
+                    _copy_bytes(out.row(row), source, block.columns * data.column_stride)
                 else:
                     fault.value = emit.constant(1)
         return fault.value
@@ -152,19 +168,17 @@ def emit_panels(
 pack_panels = inner(emit_panels)
 
 
-def _copy_items(out: Value, x: Value, count: Value, item_bytes: int) -> None:
-    size = count * item_bytes
+def _copy_bytes(out: Value, x: Value, size: Value) -> None:
     for long in either(size >= VECTOR_BYTES):
         if long:  # the last vector overlaps the one before, which is cheaper than a mask
             last = size - VECTOR_BYTES
             for offset in loop(last, step=VECTOR_BYTES):
                 store(out + offset, load(x + offset))
             store(out + last, load(x + last))
-        elif item_bytes % 4 == 0:
+        else:
             mask = first_lanes(size >> 2)
             store(out, load(x, mask), mask)
-        else:
-            for offset in loop(size):
+            for offset in loop(size, start=size & -4):
                 store(out + offset, load(x + offset, kind=emit.I8))
 
 

@@ -7,15 +7,16 @@ from typing import Any
 from calrt_async.compiler.internal_ops import Attention
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.tensors import Shape
-from calrt_async.kernels.loader import kernel
 from calrt_async.kernels.records import ATTENTION_ROWS, AttentionRecord, float_bits
 from calrt_async.kernels.table import SCRATCH_BYTES
 from calrt_async.kernels.target import target
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.copies import packed_along
-from calrt_async.planning.lowering.gemm import matrix_strides
+from calrt_async.planning.lowering.gemm import FLOAT_TILE, matrix_strides
 from calrt_async.planning.lowering.sweep import block_size, ceil_div
 from calrt_async.planning.strides import View, coalesce
+
+ATTENTION = ("attention.attention",)
 
 _WIDEST_FACTOR = 2**16  # the kernel scales after the product, which a wider one may keep in range
 
@@ -52,7 +53,7 @@ def attend(builder: Builder, op: Attention, inputs: Sequence[Any]) -> View | Non
     q_head, k_head, v_head, out_head, mask_head = [(0, *own)[-1] for own in stacking]
     (k_row, k_column), (v_row, v_column) = matrix_strides(k), matrix_strides(v)
     record = AttentionRecord(
-        tile=kernel("tile.tile", "float"), scale=float_bits(scale),
+        tile=builder.kernels[FLOAT_TILE], scale=float_bits(scale),
         zero_masked_rows=op.zero_masked_rows, heads=extents[-1] if extents else 1,
         queries=queries, query_block=query_block, keys=keys, depth=depth, value_depth=value_depth,
         q=q.address, q_batch=q_batch, q_head=q_head, q_row=q.strides[-2],
@@ -62,7 +63,7 @@ def attend(builder: Builder, op: Attention, inputs: Sequence[Any]) -> View | Non
         mask=mask.address, mask_batch=mask_batch, mask_head=mask_head, mask_row=mask.strides[-2],
     )  # fmt: skip
     tasks = matrices * ceil_div(queries, query_block)
-    builder.add("attention", kernel("attention.attention"), tasks, record, flops, nbytes)
+    builder.add("attention", builder.kernels[ATTENTION], tasks, record, flops, nbytes)
     return out
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from calrt_async.compiler.internal_ops import Interleave, PackedConv, tap_length
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.tensors import Shape, TensorType
-from calrt_async.kernels.loader import kernel
+from calrt_async.kernels.loader import KernelName
 from calrt_async.kernels.records import WinogradRecord
 from calrt_async.kernels.table import SCRATCH_BYTES
 from calrt_async.kernels.target import target
@@ -19,27 +19,37 @@ from calrt_async.ops.window import Window
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering import gemm, windows
 from calrt_async.planning.lowering.copies import copy, dense, packed_along, padded, reshaped
-from calrt_async.planning.lowering.lookup import Sums, lowers
+from calrt_async.planning.lowering.lookup import Declared, Sums, lowers
+from calrt_async.planning.lowering.pointwise import kernel_of, plain
 from calrt_async.planning.lowering.sweep import block_size, ceil_div
 from calrt_async.planning.strides import View, channels_last, coalesce
 
 _PATCH_BLOCK_BYTES = 640 << 10  # transformed patches and their products, which should stay in L2
 
 
-@lowers(PackedConv)
+def _packed_kernels(op: PackedConv, x: Declared, *_: Declared | None) -> list[KernelName]:
+    if op.method == "gemm":
+        return gemm.kernels(op.arithmetic)
+    store = kernel_of(plain(FLOAT32))
+    if op.method == "winograd":
+        return [gemm.FLOAT_TILE, ("winograd.convolve", op.patch), store]
+    return [windows.slide_kernel("weighted", x.dtype, op.conv, op.weight_shape[-1]), store]
+
+
+@lowers(PackedConv, kernels=_packed_kernels)
 def _packed(
     builder: Builder, op: PackedConv, _result: TensorType, x: View, w: View, *zeros: View
 ) -> Sums:
     window = op.conv.window(x, TensorType(x.dtype, op.weight_shape))
     if op.method == "depthwise":
-        return windows.slide(builder, "weighted", x, window, w)
+        return windows.slide(builder, "weighted", op.conv, x, window, w)
     if op.method == "winograd":
         launch = partial(_winograd, builder, packed_along(builder, x, 1), w, window, op)
         return Sums(channels_last(4), FLOAT32, launch)
     return _direct(builder, op.conv, x, w, op.weight_shape, window, op.arithmetic, zeros)
 
 
-@lowers(Conv)
+@lowers(Conv, kernels=gemm.kernels_with_packing)
 def _with_run_time_weights(
     builder: Builder, op: Conv, _result: TensorType, x: View, w: View, bias: View | None = None
 ) -> Sums | None:
@@ -113,7 +123,7 @@ def _winograd(
     patch_block = block_size(patches, down, shape.tile_rows if down > 4 else 1)
     column_block = block_size(columns, ceil_div(tasks, down), shape.panel)
     record = WinogradRecord(
-        tile=kernel("tile.tile", "float"), finish=finish, weights=weights.address,
+        tile=builder.kernels[gemm.FLOAT_TILE], finish=finish, weights=weights.address,
         x=x.address, height=x.shape[2], width=x.shape[3], channels=channels,
         image_stride=x.strides[0], row_stride=x.strides[2], pixel_stride=x.strides[3],
         pad_top=window.pads_begin[0], pad_left=window.pads_begin[1],
@@ -121,7 +131,8 @@ def _winograd(
         columns=columns, column_block=column_block, patches=patches, patch_block=patch_block,
     )  # fmt: skip
     count = ceil_div(patches, patch_block) * ceil_div(columns, column_block)
-    function, flops = kernel("winograd.convolve", op.patch), 18 * pixels * channels * columns
+    function = builder.kernels["winograd.convolve", op.patch]
+    flops = 18 * pixels * channels * columns
     builder.add("winograd", function, count, (*record, *operands), flops, nbytes)
 
 

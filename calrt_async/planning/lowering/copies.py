@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from calrt_async.core.tensors import Shape
-from calrt_async.kernels.loader import kernel
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.sweep import sweep
 from calrt_async.planning.strides import Order, View, coalesce
+
+COPY = ("movement.copy",)
 
 
 def copy(builder: Builder, out: View, x: View) -> None:
@@ -24,8 +25,10 @@ def copy(builder: Builder, out: View, x: View) -> None:
         axis = strides[1].index(item)
         for axes in (extents, *strides):
             axes.insert(-1, axes.pop(axis))
-    function, addresses = kernel("movement.copy", item), (out.address, x.address)
-    sweep(builder, "copy", function, extents, addresses, strides, nbytes=2 * out.nbytes)
+    sweep(
+        builder, "copy", builder.kernels[COPY], extents, (out.address, x.address), strides,
+        nbytes=2 * out.nbytes, settings=(item,),
+    )  # fmt: skip
 
 
 def copied(builder: Builder, x: View, order: Order | None = None, slack: int = 0) -> View:

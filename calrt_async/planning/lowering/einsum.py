@@ -8,13 +8,14 @@ from calrt_async.core.tensors import TensorType
 from calrt_async.ops.einsum import Einsum
 from calrt_async.ops.matmul import MatMul
 from calrt_async.planning.builder import Builder
+from calrt_async.planning.lowering import gemm
 from calrt_async.planning.lowering.copies import reshaped
 from calrt_async.planning.lowering.lookup import lowers
 from calrt_async.planning.lowering.pointwise import lower
 from calrt_async.planning.strides import View
 
 
-@lowers(Einsum)
+@lowers(Einsum, kernels=gemm.kernels_with_packing)
 def _einsum(builder: Builder, op: Einsum, result: TensorType, *operands: View) -> View | None:
     if len(operands) != 2 or result.dtype != FLOAT32 or not all(x.size for x in operands):
         return None

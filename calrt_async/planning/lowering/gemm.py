@@ -6,13 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from calrt_async.compiler.internal_ops import INT32
 from calrt_async.core.dtypes import FLOAT32, INT64
-from calrt_async.kernels.loader import kernel
+from calrt_async.kernels.loader import KernelName
 from calrt_async.kernels.records import GemmRecord
 from calrt_async.kernels.target import Target, target
+from calrt_async.ops.base import Operator
 from calrt_async.planning.builder import Builder
+from calrt_async.planning.lowering.lookup import Declared
+from calrt_async.planning.lowering.pointwise import kernel_of, plain
 from calrt_async.planning.lowering.sweep import block_size, ceil_div, sweep
 from calrt_async.planning.strides import View, coalesce
+
+FLOAT_TILE, PACK = ("tile.tile", "float"), ("movement.pack",)
 
 GRID_AXES = 4
 _PANEL_BYTES = 128 << 10  # of weights in one pass; the next pass's are prefetched beside them
@@ -72,6 +78,18 @@ def choose_blocks(
     return Blocks(row_block, block_size(columns, across, cpu.panel), by_columns)
 
 
+def kernels(arithmetic: str) -> list[KernelName]:
+    """For `launch`, and for storing its sums as they are."""
+    integer = arithmetic != "float"
+    store = kernel_of(plain(INT32 if integer else FLOAT32))
+    return [("tile.tile", arithmetic), ("gemm.gemm", integer), store]
+
+
+def kernels_with_packing(_op: Operator, a: Declared, *_: Declared | None) -> list[KernelName]:
+    """For a product whose weights are not constant."""
+    return [PACK, *kernels("float")] if a.dtype == FLOAT32 else []
+
+
 def launch(
     builder: Builder,
     kind: str,
@@ -100,7 +118,8 @@ def launch(
     sizes, strides = (1, 1, 1, *a.extents)[-3:], (0, 0, 0, 0, *a.strides)[-GRID_AXES:]
     a_zero, column_sums, b_zeros = [0 if x is None else x.address for x in zeros] or (0, 0, 0)
     record = GemmRecord(
-        tile=kernel("tile.tile", arithmetic), finish=finish, a=a.address, b=weights.address,
+        tile=builder.kernels["tile.tile", arithmetic], finish=finish,
+        a=a.address, b=weights.address,
         taps=taps, tap_count=tap_count, pass_taps=pass_taps, depth=depth,
         rows=rows, row_block=blocks.rows, columns=columns, column_block=blocks.columns,
         columns_outermost=blocks.columns_outermost, a_batch=batches.a_stride, b_batch=b_bytes,
@@ -110,7 +129,8 @@ def launch(
         a_zero=a_zero, column_sums=column_sums, b_zeros=b_zeros,
     )  # fmt: skip
     count = batches.total * ceil_div(rows, blocks.rows) * ceil_div(columns, blocks.columns)
-    builder.add(kind, kernel("gemm.gemm", integer), count, (*record, *operands), flops, nbytes)
+    function = builder.kernels["gemm.gemm", integer]
+    builder.add(kind, function, count, (*record, *operands), flops, nbytes)
 
 
 def _even_parts(count: int, most: int) -> int:
@@ -136,7 +156,7 @@ def pack_at_run_time(builder: Builder, b: View) -> View:
     outer, (to, source) = coalesce(b.shape[:-2], [out.strides, b.strides])
     strides = ((*to, 0, 4 * depth), (*source, *matrix_strides(b)))
     sweep(
-        builder, "pack", kernel("movement.pack"), (*outer, depth, columns),
+        builder, "pack", builder.kernels[PACK], (*outer, depth, columns),
         (out.address, b.address), strides, nbytes=2 * b.nbytes, whole="rows",
     )  # fmt: skip
     return out

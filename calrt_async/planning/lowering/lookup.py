@@ -1,11 +1,12 @@
 """Which operators have kernels. Only exact classes match, so an override always takes effect."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from calrt_async.core.tensors import TensorType
+from calrt_async.kernels.loader import KernelName
 from calrt_async.ops.base import Operator
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.strides import Order, View
@@ -23,17 +24,32 @@ class Sums(NamedTuple):
     """Adds the step, given the `finish` function and its operands."""
 
 
-LOWERINGS: dict[type[Operator], Callable[..., View | Sequence[View] | Sums | None]] = {}
+class Declared(NamedTuple):
+    """What a load knows of a call's input."""
+
+    dtype: np.dtype
+    constant: np.ndarray | None = None
 
 
-def lowers(*kinds: type[Operator]) -> Callable[[Function], Function]:
+class Lowering(NamedTuple):
+    lower: Callable[..., View | Sequence[View] | Sums | None]
+    kernels: Callable[..., Iterable[KernelName]]
+
+
+LOWERINGS: dict[type[Operator], Lowering] = {}
+
+
+def lowers(
+    *kinds: type[Operator], kernels: Callable[..., Iterable[KernelName]] = lambda *_: ()
+) -> Callable[[Function], Function]:
     """Register `function(builder, op, result, *inputs)`. It returns None to leave it to numpy.
 
     `result` is the first output's type. It is never empty, and its inputs have passed `check`.
+    `kernels(op, *declared)` lists all that the function may use at any shape, but for copies.
     """
 
     def register(function: Function) -> Function:
-        LOWERINGS.update(dict.fromkeys(kinds, function))
+        LOWERINGS.update(dict.fromkeys(kinds, Lowering(function, kernels)))
         return function
 
     return register
@@ -42,14 +58,14 @@ def lowers(*kinds: type[Operator]) -> Callable[[Function], Function]:
 def try_kernels(
     builder: Builder, op: Operator, inputs: Sequence[View | None], results: Sequence[TensorType]
 ) -> Sequence[View] | Sums:
-    function = LOWERINGS.get(type(op))
-    if function is not None:
+    lowering = LOWERINGS.get(type(op))
+    if lowering is not None:
         if not any(y.size for y in results):
             return [builder.empty(y.dtype, y.shape) for y in results]
         for index, x in enumerate(inputs):
             if x is not None and not x.address and index not in op.static_inputs:
                 builder.placed(x)
-        lowered = function(builder, op, results[0], *inputs)
+        lowered = lowering.lower(builder, op, results[0], *inputs)
         if lowered is not None:
             return [lowered] if isinstance(lowered, View) else lowered
     return builder.add_numpy(op, inputs, results)

@@ -11,11 +11,11 @@ from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering import gemm
 from calrt_async.planning.lowering.copies import copied, packed_along, reshaped
 from calrt_async.planning.lowering.lookup import Sums, lowers
-from calrt_async.planning.lowering.pointwise import finish
+from calrt_async.planning.lowering.pointwise import stored
 from calrt_async.planning.strides import View, coalesce
 
 
-@lowers(PackedMatMul)
+@lowers(PackedMatMul, kernels=lambda op, *_: gemm.kernels(op.arithmetic))
 def _packed(
     builder: Builder, op: PackedMatMul, result: TensorType, a: View, b: View, *zeros: View
 ) -> Sums:
@@ -28,7 +28,7 @@ def _packed(
     return Sums(range(result.rank), result.dtype, launch)
 
 
-@lowers(MatMul)
+@lowers(MatMul, kernels=gemm.kernels_with_packing)
 def _matmul(
     builder: Builder, _op: MatMul, result: TensorType, a: View, b: View
 ) -> Sums | View | None:
@@ -39,7 +39,7 @@ def _matmul(
     a = a if a.rank > 1 else reshaped(builder, a, (1, a.size))
     b = b if b.rank > 1 else reshaped(builder, b, (b.size, 1))
     shape = (*max(a.shape, b.shape, key=len)[:-2], a.shape[-2], b.shape[-1])
-    y = finish(builder, _product(builder, a, b, shape), shape, (), [], FLOAT32)
+    y = stored(builder, _product(builder, a, b, shape), shape)
     return reshaped(builder, y, result.shape)
 
 

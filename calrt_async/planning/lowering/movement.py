@@ -8,16 +8,17 @@ import numpy as np
 
 from calrt_async.core.dtypes import FLOAT32, INT64
 from calrt_async.core.tensors import TensorType
-from calrt_async.kernels.loader import kernel
+from calrt_async.kernels.loader import KernelName
 from calrt_async.ops.layout import BlockShuffle, Concat, DepthToSpace, SpaceToDepth, Tile
 from calrt_async.ops.resize import Resize, Sampling, Upsample, shrinking_first
 from calrt_async.ops.slicing import Gather, Pad
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.copies import copy, dense, padded, reshaped
-from calrt_async.planning.lowering.lookup import lowers
+from calrt_async.planning.lowering.lookup import Declared, lowers
 from calrt_async.planning.lowering.sweep import sweep
 from calrt_async.planning.strides import View, channels_last, coalesce
 
+_GATHER = ("movement.gather",)
 _MAX_RESAMPLING_TAPS = 8
 _MAX_TABLE_TAPS = 1 << 17  # a plan keeps its tables, at 12 bytes a tap; numpy makes them in parts
 
@@ -85,7 +86,7 @@ def _pad(builder: Builder, op: Pad, result: TensorType, x: View, *settings: Any)
     return windows[0]
 
 
-@lowers(Gather)
+@lowers(Gather, kernels=lambda *_: [_GATHER])
 def _gather(
     builder: Builder, op: Gather, result: TensorType, x: View, indices: View
 ) -> View | None:
@@ -102,15 +103,22 @@ def _gather(
     out = builder.empty(x.dtype, result.shape)
     to = (indices.size * inner * item, inner * item, item)
     sweep(
-        builder, "gather", kernel("movement.gather", item, indices.dtype.itemsize),
+        builder, "gather", builder.kernels[_GATHER],
         (outer, indices.size, inner), (out.address, indices.address, data.address),
         (to, (0, indices.strides[0], 0), (data.strides[0], 0, item)),
-        nbytes=2 * out.nbytes, settings=(count, data.strides[1]),
+        nbytes=2 * out.nbytes, settings=(count, data.strides[1], indices.dtype.itemsize),
     )  # fmt: skip
     return out
 
 
-@lowers(Resize, Upsample)
+def _resize_kernels(op: Resize | Upsample, x: Declared, *_: Declared | None) -> list[KernelName]:
+    least = {"nearest": 1, "cubic": 4}.get(op.mode, 2)
+    most = _MAX_RESAMPLING_TAPS if least > 1 and isinstance(op, Resize) and op.antialias else least
+    counts = range(least, most + 1, 2) if x.dtype == FLOAT32 else ()
+    return [("movement.resample", taps) for taps in counts]
+
+
+@lowers(Resize, Upsample, kernels=_resize_kernels)
 def _resize(
     builder: Builder, op: Resize, result: TensorType, x: View, *settings: Any
 ) -> View | None:
@@ -159,7 +167,7 @@ def _resample(
     outer, (to, source) = coalesce(x.shape, [out.strides, x.strides], order[:position])
     fixed = [0] * len(outer)
     sweep(
-        builder, "resize", kernel("movement.resample", taps), (*outer, size, inner),
+        builder, "resize", builder.kernels["movement.resample", taps], (*outer, size, inner),
         (out.address, offsets.address, weights.address, x.address),
         ((*to, 4 * inner, 4), (*fixed, 8 * taps, 0), (*fixed, 4 * taps, 0), (*source, 0, 4)),
         flops=2 * taps * out.size, nbytes=out.nbytes + x.nbytes,

@@ -1,7 +1,7 @@
 """Element-wise formulas, run by themselves or on the sums of another kernel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,16 +10,18 @@ import numpy as np
 from calrt_async.compiler import formulas
 from calrt_async.compiler.internal_ops import Fused
 from calrt_async.core import limits
+from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
-from calrt_async.kernels.formula import MAX_OPERANDS, Formula
-from calrt_async.kernels.loader import kernel
+from calrt_async.kernels.formula import MAX_OPERANDS, Role
+from calrt_async.kernels.loader import KernelName
 from calrt_async.ops.activations import Clip
 from calrt_async.ops.base import Operator
 from calrt_async.ops.checks import broadcast
+from calrt_async.ops.elementwise import Pow
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.copies import dense
-from calrt_async.planning.lowering.lookup import Sums, lowers, try_kernels
+from calrt_async.planning.lowering.lookup import Declared, Sums, lowers, try_kernels
 from calrt_async.planning.lowering.sweep import sweep
 from calrt_async.planning.strides import View, coalesce
 
@@ -29,13 +31,27 @@ _COSTLY_TERMS = {
 }  # fmt: skip
 
 
+def plain(dtype: np.dtype) -> Fused:
+    """The formula that stores sums as they are."""
+    return Fused((), (dtype,), ("sums",), dtype)
+
+
+def on_floats(function: Callable[..., formulas.Symbol], *roles: Role) -> Fused:
+    composer = formulas.Composer()
+    terms = composer.finish(function(*map(composer.operand, range(len(roles)))))
+    return Fused(terms, (FLOAT32,) * len(roles), roles, FLOAT32)
+
+
+def kernel_of(op: Fused) -> KernelName:
+    operands = tuple(zip(map(_name_of, op.dtypes), op.roles, strict=True))
+    return "elementwise.formula", op.formula, operands, _name_of(op.result)
+
+
 def lower(
     builder: Builder, op: Operator, inputs: Sequence[View | None], results: Sequence[TensorType]
 ) -> Sequence[View]:
     lowered = try_kernels(builder, op, inputs, results)
-    if isinstance(lowered, Sums):
-        return [finish(builder, lowered, results[0].shape, (), [], results[0].dtype)]
-    return lowered
+    return [stored(builder, lowered, results[0].shape)] if isinstance(lowered, Sums) else lowered
 
 
 def fused(builder: Builder, op: Fused, inputs: Sequence[Any]) -> View:
@@ -55,78 +71,79 @@ def fused(builder: Builder, op: Fused, inputs: Sequence[Any]) -> View:
         if not isinstance(lowered, Sums):
             operands.insert(0, lowered[0])
         elif shape == first.shape:
-            return finish(builder, lowered, shape, op.formula, operands, op.result)
+            return finish(builder, lowered, shape, op, operands)
         else:
-            operands.insert(0, finish(builder, lowered, first.shape, (), [], first.dtype))
-    return evaluate(builder, op.formula, operands, shape, op.result)
+            operands.insert(0, stored(builder, lowered, first.shape))
+    return evaluate(builder, op, operands, shape)
 
 
-@lowers(*formulas.OPERATORS)
+def as_formula(op: Operator, inputs: Sequence[Any], last: np.ndarray | None) -> Fused | None:
+    """One element-wise operator by itself. `last` is its last input, if that is known."""
+    dtypes = tuple([x.dtype for x in inputs if x is not None])
+    exponent = last.item() if type(op) is Pow and last is not None and last.size == 1 else None
+    expression = formulas.expression(op, dtypes, exponent)
+    if expression is None or len(dtypes) > MAX_OPERANDS:
+        return None
+    composer, indices = formulas.Composer(), iter(range(len(dtypes)))
+    symbols = [None if x is None else composer.operand(next(indices)) for x in inputs]
+    roles = tuple[Role, ...]("tensor" for _ in dtypes)
+    return Fused(composer.finish(expression[0](*symbols)), dtypes, roles, expression[1])
+
+
+def _unfused_kernels(op: Operator, *inputs: Declared | None) -> list[KernelName]:
+    formula = as_formula(op, inputs, inputs[-1] and inputs[-1].constant)
+    return [kernel_of(formula)] if formula else []
+
+
+@lowers(*formulas.OPERATORS, kernels=_unfused_kernels)
 def _unfused(builder: Builder, op: Operator, result: TensorType, *inputs: Any) -> View | None:
     operands = [x for x in inputs if x is not None]
-    last = operands[-1].value
-    exponent = last.item() if last is not None and last.size == 1 else None
-    expression = formulas.expression(op, [x.dtype for x in operands], exponent)
-    if expression is None or len(operands) > MAX_OPERANDS:
+    formula = as_formula(op, inputs, operands[-1].value)
+    # An exponent that only planning knows had no kernel compiled for it.
+    if formula is None or (type(op) is Pow and kernel_of(formula) not in builder.kernels):
         return None
-    composer, indices = formulas.Composer(), iter(range(len(operands)))
-    symbols = [None if x is None else composer.operand(next(indices)) for x in inputs]
     if type(op) is Clip:
         operands[1:] = [bound.view((), ()) for bound in operands[1:]]
-    formula = composer.finish(expression[0](*symbols))
-    return evaluate(builder, formula, operands, result.shape, result.dtype)
+    return evaluate(builder, formula, operands, result.shape)
 
 
-def evaluate(
-    builder: Builder, formula: Formula, operands: Sequence[View], shape: Shape, dtype: np.dtype
-) -> View:
+def evaluate(builder: Builder, op: Fused, operands: Sequence[View], shape: Shape) -> View:
     """The result lies in memory as the largest operand does."""
     size = math.prod(shape)
     if not size:
-        return builder.empty(dtype, shape)
+        return builder.empty(op.result, shape)
     order = max(operands, key=_stored_size).broadcast(shape).order()
-    out = builder.empty(dtype, shape, order)
+    out = builder.empty(op.result, shape, order)
     inner = next((axis for axis in reversed(order) if shape[axis] > 1), None)
     values = [out, *[_readable(builder, x, shape, inner, order) for x in operands]]
     builder.may_overwrite(out, values[1:])
     extents, strides = coalesce(shape, [x.strides for x in values], order)
-    kinds = [(x.dtype, _variation(own)) for x, own in zip(values[1:], strides[1:], strict=True)]
-    function, cost = _formula_kernel(formula, tuple(kinds), dtype)
+    function = builder.kernels[kernel_of(op)]
     addresses, nbytes = [x.address for x in values], out.nbytes + sum([x.nbytes for x in operands])
-    flops = cost * size
+    flops = size * sum([_COSTLY_TERMS.get(term.operation, 1) for term in op.formula])
     sweep(builder, "elementwise", function, extents, addresses, strides, flops=flops, nbytes=nbytes)
     return out
 
 
-def finish(
-    builder: Builder,
-    sums: Sums,
-    shape: Shape,
-    formula: Formula,
-    operands: Sequence[View],
-    dtype: np.dtype,
-) -> View:
+def stored(builder: Builder, sums: Sums, shape: Shape) -> View:
+    return finish(builder, sums, shape, plain(sums.dtype), [])
+
+
+def finish(builder: Builder, sums: Sums, shape: Shape, op: Fused, operands: Sequence[View]) -> View:
     """Launch `sums` with a formula whose first operand they are."""
     *row_axes, column_axis = sums.order
     inner = column_axis if shape[column_axis] > 1 else None
-    kinds = [(sums.dtype, "sums")]
-    words: list[int] = []
-    readable = []
+    words, readable = [0, 0, 0], []  # the sums have no address yet
     for operand in operands:
         readable.append(x := _readable(builder, operand, shape, inner, sums.order))
         extents, (steps,) = coalesce(shape, [x.strides], row_axes)
         if len(extents) > 1:  # its rows are not evenly spaced, so it takes a pass of its own
-            plain = finish(builder, sums, shape, (), [], sums.dtype)
-            return evaluate(builder, formula, [plain, *operands], shape, dtype)
-        strides = (steps[0] if steps else 0, 0 if inner is None else x.strides[inner])
-        kinds.append((x.dtype, _variation(strides)))
-        words += (x.address, *strides)
-    out = builder.empty(dtype, shape, sums.order)
+            return evaluate(builder, op, [stored(builder, sums, shape), *operands], shape)
+        words += (x.address, steps[0] if steps else 0, 0 if inner is None else x.strides[inner])
+    out, item = builder.empty(op.result, shape, sums.order), op.result.itemsize
     builder.may_overwrite(out, readable)
-    function, _ = _formula_kernel(formula, tuple(kinds), dtype)
-    sums.launch(
-        function, [out.address, shape[column_axis] * dtype.itemsize, dtype.itemsize, *words]
-    )
+    function = builder.kernels[kernel_of(op)]
+    sums.launch(function, [out.address, shape[column_axis] * item, item, *words])
     return out
 
 
@@ -141,21 +158,10 @@ def _readable(
     spread = x.broadcast(shape)
     if inner is None or spread.strides[inner] in (0, x.dtype.itemsize):
         return spread
-    stored = tuple([n if stride else 1 for n, stride in zip(shape, spread.strides, strict=True)])
-    return dense(builder, spread.view(stored, spread.strides), order).broadcast(shape)
-
-
-def _variation(strides: Sequence[int]) -> str:
-    if strides and strides[-1]:
-        return "column" if len(strides) > 1 and not strides[-2] else "full"
-    return "row" if len(strides) > 1 and strides[-2] else "fixed"
+    kept = tuple([n if stride else 1 for n, stride in zip(shape, spread.strides, strict=True)])
+    return dense(builder, spread.view(kept, spread.strides), order).broadcast(shape)
 
 
 @cache
-def _formula_kernel(
-    formula: Formula, operands: tuple[tuple[np.dtype, str], ...], result: np.dtype
-) -> tuple[int, int]:
-    """The block function, and about how many operations it spends on an element."""
-    named = tuple((dtype.name, varies) for dtype, varies in operands)
-    cost = sum(_COSTLY_TERMS.get(term.operation, 1) for term in formula)
-    return kernel("elementwise.formula", formula, named, result.name), cost
+def _name_of(dtype: np.dtype) -> str:
+    return dtype.name  # which numpy takes microseconds to spell

@@ -5,11 +5,11 @@ import numpy as np
 from calrt_async.compiler.internal_ops import Recur
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.tensors import TensorType
-from calrt_async.kernels.loader import kernel
 from calrt_async.kernels.records import RecurrenceRecord
 from calrt_async.kernels.target import target
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.copies import copy, dense
+from calrt_async.planning.lowering.gemm import FLOAT_TILE
 from calrt_async.planning.lowering.lookup import lowers
 from calrt_async.planning.lowering.sweep import block_size, ceil_div
 from calrt_async.planning.strides import View
@@ -18,7 +18,7 @@ _STEP_NS = 1_000_000  # long sequences take several steps, so that cancellation 
 _MAX_BATCH_BLOCK = 24
 
 
-@lowers(Recur)
+@lowers(Recur, kernels=lambda op, *_: [FLOAT_TILE, ("recurrent.recur", op.cell)])
 def _recur(
     builder: Builder,
     op: Recur,
@@ -43,12 +43,12 @@ def _recur(
     chunk = max(int(_STEP_NS / builder.nanoseconds(flops, weights.nbytes)), 1)
     parts = builder.tasks(flops * steps, 0, each_core=1)
     block = min(block_size(batch, parts, target().tile_rows), _MAX_BATCH_BLOCK)
-    direction, function = -1 if op.reverse else 1, kernel("recurrent.recur", op.cell)
+    direction, function = -1 if op.reverse else 1, builder.kernels["recurrent.recur", op.cell]
     gates_step, y_step = 4 * batch * columns, 4 * batch * op.size
     for done in range(0, steps, chunk):
         at, count = steps - 1 - done if op.reverse else done, min(chunk, steps - done)
         record = RecurrenceRecord(
-            tile=kernel("tile.tile", "float"), weights=weights.address,
+            tile=builder.kernels[FLOAT_TILE], weights=weights.address,
             gates=gates.address + at * gates_step, gates_step=direction * gates_step,
             y=y.address + at * y_step, y_step=direction * y_step,
             hidden=hidden.address, extra=extra.address,

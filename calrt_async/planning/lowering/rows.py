@@ -1,15 +1,16 @@
 """Reductions, softmax and normalisations."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from calrt_async.compiler.formulas import Composer, Symbol, apply
+from calrt_async.compiler.formulas import apply
+from calrt_async.compiler.internal_ops import Fused
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.tensors import TensorType
-from calrt_async.kernels.loader import kernel
+from calrt_async.kernels.loader import KernelName
 from calrt_async.kernels.records import float_bits
 from calrt_async.ops.checks import broadcast
 from calrt_async.ops.normalization import (
@@ -24,8 +25,8 @@ from calrt_async.ops.reductions import ReduceMax, ReduceMean, ReduceMin, ReduceS
 from calrt_async.ops.softmax import Softmax
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.copies import dense, packed_along, reshaped
-from calrt_async.planning.lowering.lookup import lowers
-from calrt_async.planning.lowering.pointwise import evaluate
+from calrt_async.planning.lowering.lookup import Declared, lowers
+from calrt_async.planning.lowering.pointwise import evaluate, kernel_of, on_floats
 from calrt_async.planning.lowering.sweep import sweep
 from calrt_async.planning.strides import View, coalesce
 
@@ -37,12 +38,26 @@ _KINDS = {
     GlobalAveragePool: "mean",
     GlobalMaxPool: "max",
 }
+_OPERATIONS = {"sum": "sum", "mean": "sum", "max": "max", "min": "min"}
 _TWO_ROUNDS_BYTES = 128 << 10
 _FIRST_ROUND_PARTS = (16, 12, 8, 14, 10, 6, 4, 7, 5, 3, 2)
 """Fixed, so that the order of a sum never depends on the machine."""
 
+_SOFTMAX = ("rows.softmax",)
+_SQUARED_DEVIATION = on_floats(lambda x, mean: (x - mean) * (x - mean), "tensor", "tensor")
+_FACTOR = on_floats(lambda v, floor, s: s / apply("sqrt", v + floor), "tensor", "scalar", "tensor")
+_STANDARDIZE = on_floats(lambda x, m, f, b: (x - m) * f + b, "tensor", "tensor", "tensor", "tensor")
 
-@lowers(*_KINDS)
+
+def _reducing_kernels(kind: str) -> list[KernelName]:
+    return [(name, _OPERATIONS[kind]) for name in ("rows.reduce_along", "rows.reduce_down")]
+
+
+def _reduction_kernels(op: Any, x: Declared, *_: Declared | None) -> list[KernelName]:
+    return _reducing_kernels(_KINDS[type(op)]) if x.dtype == FLOAT32 else []
+
+
+@lowers(*_KINDS, kernels=_reduction_kernels)
 def _reduction(builder: Builder, op: Any, result: TensorType, x: View, *axes: View) -> View | None:
     if x.dtype != FLOAT32 or not x.size:
         return None
@@ -82,16 +97,16 @@ def _reduce(
     builder: Builder, out: View, x: View, extents: tuple[int, int, int], kind: str, divisor: int
 ) -> None:
     """Over the middle one of three dense axes."""
-    (outer, count, inner), operation = extents, "sum" if kind == "mean" else kind
+    outer, count, inner = extents
     walk: Sequence[int] = extents
     name, whole = "rows.reduce_down", "rows"
     strides: Sequence[Sequence[int]] = ((4 * inner, 0, 4), (4 * count * inner, 4 * inner, 4))
     if inner == 1:
         name, whole, walk = "rows.reduce_along", "columns", (outer, count)
         strides = ((4, 0), (4 * count, 4))
-    size = outer * count * inner
+    size, function = outer * count * inner, builder.kernels[name, _OPERATIONS[kind]]
     sweep(
-        builder, "reduce", kernel(name, operation), walk, (out.address, x.address), strides,
+        builder, "reduce", function, walk, (out.address, x.address), strides,
         flops=size, nbytes=4 * size, settings=(float_bits(divisor),), whole=whole,
     )  # fmt: skip
 
@@ -130,16 +145,20 @@ def _merged(builder: Builder, x: View, axes: Sequence[int]) -> View:
     return x if len(axes) == 1 else reshaped(builder, x, shape)
 
 
-@lowers(Softmax)
+@lowers(Softmax, kernels=lambda *_: [_SOFTMAX])
 def _softmax(builder: Builder, op: Softmax, result: TensorType, x: View) -> View | None:
     if x.dtype != FLOAT32:
         return None
-    axes = op.axes(x.rank)
-    y = _by_rows(builder, "softmax", kernel("rows.softmax"), _merged(builder, x, axes), axes[0], 40)
+    axes, function = op.axes(x.rank), builder.kernels[_SOFTMAX]
+    y = _by_rows(builder, "softmax", function, _merged(builder, x, axes), axes[0], 40)
     return y if len(axes) == 1 else reshaped(builder, y, result.shape)
 
 
-@lowers(LayerNormalization, RMSNormalization)
+def _norm_kernel(op: Any) -> KernelName:
+    return "rows.normalize", type(op) is LayerNormalization
+
+
+@lowers(LayerNormalization, RMSNormalization, kernels=lambda op, *_: [_norm_kernel(op)])
 def _layer_norm(
     builder: Builder, op: Any, result: TensorType, x: View, scale: View, bias: View | None = None
 ) -> View | None:
@@ -151,7 +170,7 @@ def _layer_norm(
     if any(value.size != math.prod(value.shape[-len(row) :]) for value in parameters):
         return None
     vectors = [_spelled_out(builder, value, row) for value in parameters]
-    function = kernel("rows.normalize", type(op) is LayerNormalization)
+    function = builder.kernels[_norm_kernel(op)]
     rows, epsilon = _merged(builder, x, axes), float_bits(op.epsilon)
     y = _by_rows(builder, "normalize", function, rows, axes[0], 10, vectors, (epsilon,))
     return y if len(axes) == 1 else reshaped(builder, y, result.shape)
@@ -165,13 +184,11 @@ def _spelled_out(builder: Builder, x: View, row: tuple[int, ...]) -> View:
     return dense(builder, x.view(x.shape[-len(row) :], x.strides[-len(row) :]).broadcast(row))
 
 
-def _formula(builder: Builder, function: Callable[..., Symbol], *operands: View) -> View:
-    composer = Composer()
-    formula = composer.finish(function(*map(composer.operand, range(len(operands)))))
-    return evaluate(builder, formula, operands, broadcast(*[x.shape for x in operands]), FLOAT32)
+def _formula(builder: Builder, formula: Fused, *operands: View) -> View:
+    return evaluate(builder, formula, operands, broadcast(*[x.shape for x in operands]))
 
 
-@lowers(BatchNormalization)
+@lowers(BatchNormalization, kernels=lambda *_: map(kernel_of, (_FACTOR, _STANDARDIZE)))
 def _batch_norm(
     builder: Builder, op: BatchNormalization, _result: TensorType, x: View, *parameters: View
 ) -> View | None:
@@ -187,11 +204,16 @@ def _standardized(
     builder: Builder, x: View, mean: View, variance: View, epsilon: float, scale: View, bias: View
 ) -> View:
     floor = builder.constant(np.array(epsilon, FLOAT32))
-    factor = _formula(builder, lambda v, e, s: s / apply("sqrt", v + e), variance, floor, scale)
-    return _formula(builder, lambda x, m, f, b: (x - m) * f + b, x, mean, factor, bias)
+    factor = _formula(builder, _FACTOR, variance, floor, scale)
+    return _formula(builder, _STANDARDIZE, x, mean, factor, bias)
 
 
-@lowers(InstanceNormalization, GroupNormalization)
+def _group_norm_kernels(*_: object) -> list[KernelName]:
+    formulas = (_SQUARED_DEVIATION, _FACTOR, _STANDARDIZE)
+    return [*_reducing_kernels("mean"), *map(kernel_of, formulas)]
+
+
+@lowers(InstanceNormalization, GroupNormalization, kernels=_group_norm_kernels)
 def _group_norm(
     builder: Builder, op: Any, result: TensorType, x: View, scale: View, bias: View
 ) -> View | None:
@@ -209,7 +231,7 @@ def _group_norm(
         return dense(builder, mean.broadcast(each_channel))
 
     mean = averaged(grouped)
-    variance = averaged(_formula(builder, lambda x, m: (x - m) * (x - m), grouped, mean))
+    variance = averaged(_formula(builder, _SQUARED_DEVIATION, grouped, mean))
     scale, bias = (reshaped(builder, p, (groups, p.size // groups, 1)) for p in (scale, bias))
     y = _standardized(builder, grouped, mean, variance, op.epsilon, scale, bias)
     return reshaped(builder, y, result.shape)

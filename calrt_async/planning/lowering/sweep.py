@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from calrt_async.kernels.loader import kernel
 from calrt_async.kernels.records import SweepRecord
 from calrt_async.planning.builder import Builder
+
+SWEEP = ("sweep.sweep",)
 
 _COLUMN_GRAIN = 64  # whole vectors, panels and cache lines on every target
 _ROW_GRAIN = 16  # so that transposes move whole squares
@@ -63,4 +64,4 @@ def sweep(
         record += (setting, 0, 0)
     for axis, extent in enumerate(outer):
         record += (extent, *[own[axis] for own in strides], *[0] * len(settings))
-    builder.add(kind, kernel("sweep.sweep"), tasks, record, flops, nbytes)
+    builder.add(kind, builder.kernels[SWEEP], tasks, record, flops, nbytes)

@@ -4,34 +4,57 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 
+import attrs
 import numpy as np
 
+from calrt_async.compiler.internal_ops import Fused
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.tensors import TensorType
-from calrt_async.kernels.formula import Term
-from calrt_async.kernels.loader import kernel
+from calrt_async.kernels.loader import KernelName
 from calrt_async.kernels.records import SLIDE_CHANNELS, SlideRecord
 from calrt_async.ops.pooling import AveragePool, MaxPool
 from calrt_async.ops.reductions import lowest
-from calrt_async.ops.window import Window
+from calrt_async.ops.window import Window, Windowed
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.copies import packed_along
-from calrt_async.planning.lowering.lookup import Sums, lowers
-from calrt_async.planning.lowering.pointwise import finish
+from calrt_async.planning.lowering.lookup import Declared, Sums, lowers
+from calrt_async.planning.lowering.pointwise import finish, kernel_of, on_floats, plain
 from calrt_async.planning.strides import View, channels_last
 
 _LONGEST_SPAN = 7
 _POOLED = (FLOAT32, np.dtype(np.uint8), np.dtype(np.int8))
+_MEAN = on_floats(lambda total, area: total / area, "sums", "weights")
 
 
-@lowers(MaxPool)
-def _max_pool(builder: Builder, op: MaxPool, _result: TensorType, x: View) -> Sums | None:
+def slide_kernel(kind: str, dtype: np.dtype, op: Windowed, width: int) -> KernelName:
+    """It is made for the window's taps along a row, which no input shape changes."""
+    step, dilation = (op.strides or (1,))[-1], (op.dilations or (1,))[-1]
+    return "slide.slide", kind, dtype.name, width if width <= _LONGEST_SPAN else 1, step, dilation
+
+
+def _as(dtype: np.dtype) -> Fused:
+    """The kernel's maxima are floats, whatever the pixels were."""
+    return attrs.evolve(plain(FLOAT32), result=dtype)
+
+
+def _pool_kernels(op: MaxPool | AveragePool, x: Declared) -> list[KernelName]:
+    if x.dtype not in _POOLED or not 1 <= len(op.kernel_shape) <= 2:
+        return []
+    if isinstance(op, MaxPool):
+        return [slide_kernel("max", x.dtype, op, op.kernel_shape[-1]), kernel_of(_as(x.dtype))]
+    slides = slide_kernel("sum", x.dtype, op, op.kernel_shape[-1])
+    return [slides, kernel_of(_MEAN), kernel_of(plain(FLOAT32))]
+
+
+@lowers(MaxPool, kernels=_pool_kernels)
+def _max_pool(builder: Builder, op: MaxPool, result: TensorType, x: View) -> Sums | View | None:
     if op.output_count > 1 or x.dtype not in _POOLED or x.rank > 4 or x.shape[1] > SLIDE_CHANNELS:
         return None
-    return slide(builder, "max", x, op.window(x))
+    sums = slide(builder, "max", op, x, op.window(x))
+    return sums if x.dtype == FLOAT32 else finish(builder, sums, result.shape, _as(x.dtype), [])
 
 
-@lowers(AveragePool)
+@lowers(AveragePool, kernels=_pool_kernels)
 def _average_pool(builder: Builder, op: AveragePool, result: TensorType, x: View) -> View | None:
     if x.dtype != FLOAT32 or x.rank > 4 or x.shape[1] > SLIDE_CHANNELS:
         return None
@@ -39,12 +62,12 @@ def _average_pool(builder: Builder, op: AveragePool, result: TensorType, x: View
     counts = [own[:1] if own.min() == own.max() else own for own in op.counts(window, x.shape[2:])]
     areas = reduce(np.multiply.outer, [own.astype(FLOAT32) for own in counts])
     areas = areas if areas.size == 1 else np.broadcast_to(areas, window.output)
-    operands, mean = [builder.constant(areas)], (Term("div", (~0, ~1)),)
-    return finish(builder, slide(builder, "sum", x, window), result.shape, mean, operands, FLOAT32)
+    sums = slide(builder, "sum", op, x, window)
+    return finish(builder, sums, result.shape, _MEAN, [builder.constant(areas)])
 
 
 def slide(
-    builder: Builder, kind: str, x: View, window: Window, weights: View | None = None
+    builder: Builder, kind: str, op: Windowed, x: View, window: Window, weights: View | None = None
 ) -> Sums:
     x, flat = packed_along(builder, x, 1), x.rank == 3
     sizes, strides, dilations, output, extents = (
@@ -54,13 +77,11 @@ def slide(
     pads, steps = (
         (0, *values) if flat else values for values in (window.pads_begin, x.strides[2:])
     )
+    function = builder.kernels[slide_kernel(kind, x.dtype, op, sizes[1])]
     if weights is None:  # Exports pool a whole map with a window far larger than it.
-        reach = zip(sizes, extents, pads, dilations, strict=True)
-        sizes = tuple([min(size, max(n + pad - 1, 0) // gap + 1) for size, n, pad, gap in reach])
+        sizes = tuple(map(_taps_in_reach, sizes, extents, pads, dilations))
     channels, out_rows = x.shape[1], x.shape[0] * output[0]
     padding = builder.constant(np.full(channels, lowest(x.dtype) if kind == "max" else 0, x.dtype))
-    span = sizes[1] if sizes[1] <= _LONGEST_SPAN else 1
-    function = kernel("slide.slide", kind, x.dtype.name, span, strides[1], dilations[1])
     size = out_rows * output[1] * channels
     flops, nbytes = 2 * size * math.prod(sizes), x.nbytes + size * x.dtype.itemsize
 
@@ -78,3 +99,9 @@ def slide(
         builder.add(label, function, tasks, (*record, *operands), flops, nbytes)
 
     return Sums(channels_last(x.rank), FLOAT32, launch)
+
+
+def _taps_in_reach(taps: int, extent: int, pad: int, dilation: int) -> int:
+    if taps <= _LONGEST_SPAN:  # the kernel has them unrolled
+        return taps
+    return min(taps, max(extent + pad - 1, 0) // dilation + 1)

@@ -1,0 +1,50 @@
+"""Lowers one call of any kind, and lists the kernels that it could come to need."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from calrt_async.compiler.inference import infer, work_out
+from calrt_async.compiler.internal_ops import Attention, Fused
+from calrt_async.core.dtypes import FLOAT32
+from calrt_async.errors import UnsupportedError
+from calrt_async.kernels.loader import KernelName
+from calrt_async.ops.base import Operator
+from calrt_async.planning.builder import Builder
+from calrt_async.planning.lowering import attention, gemm, pointwise
+from calrt_async.planning.lowering.lookup import LOWERINGS, Declared
+from calrt_async.planning.strides import View
+
+
+def lower_call(builder: Builder, op: Operator, inputs: list[Any], always: bool) -> Sequence[View]:
+    """With `always`, results are worked out here however large they are."""
+    if type(op) is Fused:
+        return [pointwise.fused(builder, op, inputs)]
+    if type(op) is Attention:
+        if y := attention.attend(builder, op, inputs):
+            return [y]
+        for part, arguments in op.parts:
+            inputs += lower_call(builder, part, [inputs[index] for index in arguments], False)
+        return inputs[-1:]
+    results = infer(op, inputs)
+    if any(y.dtype.hasobject for y in results):
+        raise UnsupportedError("it gives strings, but the model does not declare that")
+    results = work_out(op, inputs, results, always)
+    if results and results[0].value is not None:
+        return [View(y.dtype, y.shape, y.value) for y in results]
+    return pointwise.lower(builder, op, inputs, results)
+
+
+def kernels_of_call(op: Operator, inputs: list[Declared | None]) -> Iterator[KernelName]:
+    if type(op) is Fused:
+        yield pointwise.kernel_of(op)
+        if op.producer is not None:
+            yield from kernels_of_call(op.producer, inputs[: op.arity])
+    elif type(op) is Attention:
+        yield from (attention.ATTENTION, gemm.FLOAT_TILE)
+        for part, arguments in op.parts:
+            given = [inputs[index] for index in arguments]
+            yield from kernels_of_call(part, given)
+            formula = pointwise.as_formula(part, given, None)
+            inputs.append(Declared(formula.result if formula else FLOAT32))
+    elif type(op) in LOWERINGS:
+        yield from LOWERINGS[type(op)].kernels(op, *inputs)
