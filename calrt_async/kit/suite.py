@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from copy import deepcopy
@@ -320,6 +321,7 @@ class BackendConformance:
         before = set(threading.enumerate())
         with self._open() as rig:
             rig.infer(*rig.load_any())
-        for thread in set(threading.enumerate()) - before:
-            thread.join(2)
-            assert not thread.is_alive(), f"thread {thread.name!r} outlived the runtime"
+        deadline = time.monotonic() + 2
+        while left := set(threading.enumerate()) - before:  # `join` refuses one that is starting
+            assert time.monotonic() < deadline, f"thread {left.pop().name!r} outlived the runtime"
+            time.sleep(0.005)

@@ -28,6 +28,9 @@ def offline_environment(home):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: use only the loopback address
         "RAY_TMPDIR": str(home),
         "RAY_memory_monitor_refresh_ms": "0",  # other tests' memory is no reason to kill a replica
+        # On a busy machine the proxy starts so slowly that Ray would give it up.
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+        "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
     }
 
 
