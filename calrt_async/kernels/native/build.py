@@ -9,9 +9,9 @@ from typing import Any
 
 import numba
 from llvmlite import binding
-from numba.core import codegen, compiler, config
+from numba.core import codegen, compiler, config, cpu, typing
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
+from numba.core.typing import templates
 
 from calrt_async.kernels.native.calls import flags
 from calrt_async.kernels.target import target, target_machine
@@ -61,8 +61,9 @@ def _lower(function: Callable[..., int]) -> tuple[Any, str]:
     takes time, and aborts the process if the kernel has an instruction which that CPU lacks.
     """
     words = (numba.int64,) * len(inspect.signature(function).parameters)
+    context = _context()
     result = compiler.compile_extra(
-        cpu_target.typing_context, _context(), function, words, numba.int64, flags(), locals={}
+        context.typing_context, context, function, words, numba.int64, flags(), locals={}
     )
     result.library._ensure_finalized()
     return result.library._final_module, result.fndesc.llvm_cfunc_wrapper_name
@@ -82,16 +83,44 @@ class _Codegen(codegen.AOTCPUCodegen):
     _library_class = _Library
 
 
+class _Typing(typing.Context):
+    """Knows no arrays, which numba would try first for every sum of two integers."""
+
+    def load_additional_registries(self) -> None:
+        pass
+
+    def install_registry(self, registry: Any) -> None:
+        # To install an overloaded method, of which kernels call none, loads all of numba.
+        loader = self._registries.setdefault(registry, templates.RegistryLoader(registry))
+        for template in loader.new_registrations("attributes"):
+            if not hasattr(template, "_overload_func"):
+                self.insert_attributes(template(self))
+        super().install_registry(registry)
+
+
+class _Lowering(cpu.CPUContext):
+    """Knows integers, ranges and tuples. The rest of numba takes as long to load as numba."""
+
+    def init(self) -> None:
+        super().init()
+        self._internal_codegen = _Codegen("kernels")
+
+    def load_additional_registries(self) -> None:
+        from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401
+
+    def post_lowering(self, module: Any, library: Any) -> None:
+        """Would link numba's allocator into each function."""
+
+
 @cache
 def _context() -> Any:
-    return cpu_target.target_context.subtarget(_internal_codegen=_Codegen("kernels"))
+    return _Lowering(_Typing())
 
 
 @contextlib.contextmanager
 def _default_settings() -> Iterator[None]:
     with global_compiler_lock:  # so that no other code is compiled with them
         config.reload_config()  # or numba might do it half-way, and undo ours
-        _ = cpu_target.target_context  # made on first use, and must get the user's settings
         users = {name: getattr(config, name) for name in _SETTINGS}
         vars(config).update(_SETTINGS)
         try:
