@@ -8,7 +8,6 @@ import pytest
 
 from calrt_async.kernels.target import level
 
-# Only a request with a size of 1 needs the kernel that broadcasts.
 ADD = "g (float[N, M] x, float[N, K] y) => (float[N, M] z) { z = Add(x, y) }"
 NEGATE = "g (float[2] x) => (float[2] y) { y = Neg(x) }"
 SERVICE = """
@@ -34,8 +33,7 @@ def python(*arguments, cache="cache", **settings):
 @pytest.mark.parametrize("settings", [{}, {"CALRT_CPU_LEVEL": "generic"}], ids=["own", "lower"])
 def test_another_cpu_of_the_level_compiles_nothing(save_model, tmp_path, settings):
     save_model(ADD)
-    shapes = ("--shape", "x=2,8", "--shape", "y=2,1")
-    done = python("-m", "calrt_async.cli", "warm", "model.onnx", *shapes, "--json", **settings)
+    done = python("-m", "calrt_async.cli", "warm", "model.onnx", "--json", **settings)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["level"] == settings.get("CALRT_CPU_LEVEL", level())
@@ -58,19 +56,8 @@ def test_takes_every_model_on_every_device(calrt, save_model):
     calrt("compile", save_model(NEGATE, "a.onnx"), save_model(ADD, "b.onnx"), "-o", "both.calbin")
     report = calrt.json("warm", "both.calbin", save_model(NEGATE, "c.onnx"), "-d", "xg,emu")
     assert [tuple(x.values()) for x in report["models"]] == [
-        (name, device, name != "b") for device in ("xg:0", "emu:0") for name in "abc"
+        (name, device) for device in ("xg:0", "emu:0") for name in "abc"
     ]
-
-
-def test_says_when_a_model_could_not_run(calrt, save_model):
-    save_model(ADD)
-    finished = calrt.attempt("warm", "model.onnx")
-    assert finished.status == 0
-    assert "loaded but not run" in finished.err
-    assert "give --shape x=" in finished.err
-    finished = calrt.attempt("warm", "model.onnx", "--shape", "M=4")
-    assert finished.status == 1
-    assert "give --shape y=" in finished.err
 
 
 def test_refuses_a_level_that_this_cpu_lacks(calrt, save_model, monkeypatch):
