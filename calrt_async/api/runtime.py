@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 from calrt_async.api.device import Device
 from calrt_async.core.arguments import finite_number, whole_number
 from calrt_async.core.atomic_files import atomic_writer
-from calrt_async.devices.cpu_budget import available_cpus
+from calrt_async.core.cpu_budget import available_cpus
 from calrt_async.devices.manager import DeviceManager
 from calrt_async.errors import InputError
 from calrt_async.scheduler.batching import Batching

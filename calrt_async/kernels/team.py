@@ -11,7 +11,7 @@ import numpy as np
 from calrt_async.core.tensors import aligned_bytes
 from calrt_async.errors import Interrupted
 from calrt_async.kernels import table
-from calrt_async.kernels.loader import kernel
+from calrt_async.kernels.loader import RUNNER, load_kernels
 
 _WORTH_THE_GIL_NS = 5_000  # Shorter steps keep it: giving it away and back would take longer.
 
@@ -93,11 +93,12 @@ class _Runner(NamedTuple):
 def load_runner() -> _Runner:
     """The native halves of `Seat.run` and `Seat.assist`."""
     status, word = ctypes.c_int64, ctypes.c_void_p  # ctypes converts pointers twice as fast
-    signature, run_steps = (status, word, word, word, word), kernel("runner.run_steps")
+    signature = (status, word, word, word, word)
+    run_steps, assist = load_kernels(RUNNER).values()
     return _Runner(
         run=ctypes.CFUNCTYPE(*signature)(run_steps),
         run_with_gil=ctypes.PYFUNCTYPE(*signature)(run_steps),
-        assist=ctypes.CFUNCTYPE(status, word)(kernel("runner.assist")),
+        assist=ctypes.CFUNCTYPE(status, word)(assist),
     )
 
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from calrt_async.devices.cpu_budget import available_cpus
+from calrt_async.core.cpu_budget import available_cpus
 
 
 @pytest.mark.parametrize(
