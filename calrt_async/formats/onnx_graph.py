@@ -23,7 +23,7 @@ from calrt_async.formats.onnx_functions import (
     with_arguments,
 )
 from calrt_async.formats.onnx_order import describe, given_names, running_order, subgraphs
-from calrt_async.formats.onnx_schemas import Schema, find_schema
+from calrt_async.formats.onnx_schemas import Inference, Schema, find_schema
 from calrt_async.formats.onnx_tensors import TensorReader
 from calrt_async.formats.onnx_types import read_type, text
 
@@ -66,6 +66,7 @@ class GraphReader:
         self._tensors = tensors
         self._implements = implements
         self._functions = LocalFunctions(model)
+        self._inference = Inference()
         self._taken: set[str] = set()
         self._clashes: Counter[str] = Counter()
         self._types: dict[str, TensorInfo] = {}
@@ -156,8 +157,8 @@ class GraphReader:
                 self._expand(function, proto, node, scope)
                 return
 
-        attributes = {text(a.name): self._attribute(a, node, scope) for a in proto.attribute}
-        node = attrs.evolve(node, attributes=attributes)
+        if attributes := {text(a.name): self._attribute(a, node, scope) for a in proto.attribute}:
+            node = attrs.evolve(node, attributes=attributes)
         scope.nodes.append(node)
         if not domain and node.subgraphs:
             for name, info in zip(outputs, control_flow_types.output_types(node), strict=False):
@@ -182,11 +183,11 @@ class GraphReader:
         values = {
             local: self._values[name] for local, name in inputs.items() if name in self._values
         }
-        found = schema.infer(proto, types, values)
+        found = self._inference.output_types(schema, proto, types, values)
         if found is None:
             return None
-        for local, name in zip(proto.output, node.outputs, strict=True):
-            self._record_type(name, found.get(local))
+        for name, info in zip(node.outputs, found, strict=True):
+            self._record_type(name, info)
         return types
 
     def _trust_declared_dtypes(self, proto: onnx.NodeProto, node: Node, scope: _Scope) -> None:

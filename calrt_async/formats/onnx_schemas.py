@@ -4,7 +4,7 @@ It is asked about one node at a time. That never holds the GIL for long, gives c
 functions their input types, and lets each question be vetted before native code sees it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 
 import attrs
@@ -32,7 +32,7 @@ _REFUSALS = (
 )
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class Schema:
     """A standard operator, as of one opset."""
 
@@ -52,13 +52,9 @@ class Schema:
         node: onnx.NodeProto,
         types: Mapping[str, TensorInfo],
         values: Mapping[str, np.ndarray],
-    ) -> dict[str, TensorInfo] | None:
+    ) -> list[TensorInfo | None] | None:
         """The types of the node's outputs, from those of all its inputs; None if it is invalid."""
-        data = {
-            name: numpy_helper.from_array(value)
-            for name, value in values.items()
-            if value.size <= _SHORT and value.ndim <= 1 and value.dtype != object
-        }
+        data = {name: numpy_helper.from_array(value) for name, value in values.items()}
         protos = {name: _type_proto(info) for name, info in types.items()}
         imports = [helper.make_opsetid(self._schema.domain, self._opset)]
         try:
@@ -67,7 +63,7 @@ class Schema:
             )
         except _REFUSALS:
             return None
-        return {name: read_type(name, proto) for name, proto in found.items() if name}
+        return [read_type(x, found[x]) if x and x in found else None for x in node.output]
 
     def function(
         self, node: onnx.NodeProto, types: Mapping[str, TensorInfo] | None
@@ -100,6 +96,36 @@ class Schema:
 
     def _nearest(self, versions: Sequence[int]) -> int:
         return max((v for v in versions if v <= self._opset), default=min(versions))
+
+
+class Inference:
+    """Asks each question about one model only once, since its layers repeat."""
+
+    def __init__(self) -> None:
+        self._answers: dict[Hashable, list[TensorInfo | None] | None] = {}
+
+    def output_types(
+        self,
+        schema: Schema,
+        node: onnx.NodeProto,
+        types: Mapping[str, TensorInfo],
+        constants: Mapping[str, np.ndarray],
+    ) -> list[TensorInfo | None] | None:
+        """As `Schema.infer`, but the results may bear the names of an earlier node's."""
+        values = {
+            name: value
+            for name, value in constants.items()
+            if value.size <= _SHORT and value.ndim <= 1 and value.dtype != object
+        }
+        question: list[Hashable] = [schema, tuple(map(bool, node.output))]
+        question += [attribute.SerializeToString() for attribute in node.attribute]
+        for name in node.input:
+            x, value = types.get(name), values.get(name)
+            content = None if value is None else (value.shape, value.tobytes())
+            question.append(x and (x.dtype, x.shape, x.sequence, x.optional, content))
+        if (key := tuple(question)) not in self._answers:
+            self._answers[key] = schema.infer(node, types, values)
+        return self._answers[key]
 
 
 @lru_cache(maxsize=4096)

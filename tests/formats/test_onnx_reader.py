@@ -191,6 +191,20 @@ def test_types_are_inferred_and_stale_ones_ignored(read):
     assert graph.nodes[-1].attributes["body"].types["next"].dtype == np.float32
 
 
+def test_nodes_that_differ_only_in_a_constant_attribute_or_type_get_their_own_types(read):
+    text = """g (float[2,3] x, int8[2,3] n) => (a) <int64[2] s = {1, 6}, int64[2] t = {6, 1}> {
+        a = Reshape(x, s) b = Reshape(x, t) c = Reshape(n, t) d = Reshape(x, s)
+        e = Flatten<axis = 0>(x) f = Flatten<axis = 2>(x)
+    }"""
+    model = parse_model(text)
+    types, expected = read(model).graph.types, onnx.shape_inference.infer_shapes(model).graph
+    for value in expected.value_info:
+        x, tensor = types[value.name], value.type.tensor_type
+        assert (x.name, x.dtype) == (value.name, ONNX_DTYPES[tensor.elem_type])
+        assert x.shape == tuple(dimension.dim_value for dimension in tensor.shape.dim)
+    assert {value.name for value in expected.value_info} >= set("bcdef")
+
+
 def test_an_old_reshape_to_a_computed_shape_has_a_rank(read):
     text = "g (float[a,b,c] x, float[n] z) => (y) { s = Shape(x) y = Reshape(z, s) }"
     assert len(read(parse_model(text, opset=11)).graph.outputs[0].shape) == 3
