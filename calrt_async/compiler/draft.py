@@ -26,8 +26,10 @@ class Call:
 
     @property
     def reads(self) -> list[str]:
-        captured = [name for body in self.bodies.values() for name in body.captures()]
-        return [name for name in (*self.inputs, *captured) if name]
+        reads = [*filter(None, self.inputs)]
+        for body in self.bodies.values():
+            reads += body.captures()
+        return reads
 
 
 @attrs.frozen(eq=False)
@@ -156,7 +158,7 @@ class Draft:
     def captures(self) -> list[str]:
         """What is read here but made elsewhere. That includes constants."""
         own = {name for call in self.calls for name in call.outputs}.union(self.inputs)
-        return [name for name in dict.fromkeys(self.reads()) if name not in own]
+        return [name for name in dict.fromkeys(self.reads()) if name and name not in own]
 
     def shape_derived(self) -> set[str]:
         """Values that follow from shapes and constants alone."""
@@ -180,8 +182,10 @@ class Draft:
     def rewrite(self, rule: "Rule", *, nested: bool = False) -> None:
         """Offer each call to `rule`, in order, here and in subgraphs."""
         scope, edit = self.scope, Editor(self, nested)
+        renamed = scope.renamed.keys()
         for call in self.calls:
-            call.inputs = [scope.resolve(name) for name in call.inputs]
+            if not renamed.isdisjoint(call.inputs):
+                call.inputs = [scope.resolve(name) for name in call.inputs]
             for body in call.bodies.values():
                 body.rewrite(rule, nested=True)
             edit.origin = call
@@ -205,7 +209,9 @@ class Editor:
         self.notes: dict[Any, Any] = {}
         """The rule's own memory, for this graph."""
         self._producers: dict[str, Call] = {}
-        self._uses = Counter(map(draft.scope.resolve, draft.reads()))
+        self._uses = Counter(draft.reads())
+        for name in self._uses.keys() & self.scope.renamed.keys():
+            self._uses[self.scope.resolve(name)] += self._uses.pop(name)
 
     def made_by(self, name: str, *kinds: type[Operator], uses: int | None = None) -> Call | None:
         """The call that makes `name`, if its operator is exactly one of `kinds`.
@@ -244,7 +250,8 @@ class Editor:
 
     def keep(self, call: Call) -> None:
         self.calls.append(call)
-        self._producers.update(dict.fromkeys(call.outputs, call))
+        for name in call.outputs:
+            self._producers[name] = call
 
     def replace(self, call: Call, names: Sequence[str]) -> None:
         for old, new in zip(call.outputs, names, strict=False):

@@ -36,7 +36,8 @@ class PluginRegistry:
 
     def __init__(self, given: Iterable[object], *, entry_points: bool) -> None:
         self.problems: list[PluginProblem] = []
-        self._manager = _new_manager()
+        self._manager = pluggy.PluginManager(GROUP)
+        self._manager.add_hookspecs(hookspecs)
         self._labels: dict[int, str] = {}
         self._backends: dict[str, object] = {}
         for plugin in given:
@@ -66,7 +67,9 @@ class PluginRegistry:
 
     def _admit_installed(self) -> None:
         # The bundled backends go first, so that installing a plugin cannot take one's name.
-        for entry in sorted(metadata.entry_points(group=GROUP), key=_bundled_first):
+        entries = metadata.entry_points(group=GROUP)
+        ours = {x for x in {entry.dist for entry in entries} if x and x.name == _DISTRIBUTION}
+        for entry in sorted(entries, key=lambda entry: (entry.dist not in ours, entry.name)):
             try:
                 plugin = entry.load()
             except (Exception, SystemExit) as error:
@@ -95,23 +98,15 @@ class PluginRegistry:
             self._backends[backend] = plugin
 
 
-def _bundled_first(entry: metadata.EntryPoint) -> tuple[bool, str]:
-    return entry.dist is None or entry.dist.name != _DISTRIBUTION, entry.name
-
-
-def _new_manager() -> pluggy.PluginManager:
-    manager = pluggy.PluginManager(GROUP)
-    manager.add_hookspecs(hookspecs)
-    return manager
-
-
 def _vet(plugin: object, label: str) -> str | None:
     """Try a plugin in a manager of its own. Return its backend's name, if it is a backend."""
     if inspect.isclass(plugin):
         raise DeviceError("is a class; a plugin is a module or an instance")
-    backend = _backend_name(plugin, label)
-    manager = _new_manager()
+    manager = pluggy.PluginManager(GROUP)
     manager.register(plugin, name=label)
+    # Before the specs: hooks of another API version may not fit, and the version is the cause.
+    backend = _backend_name(manager, plugin, label)
+    manager.add_hookspecs(hookspecs)
     manager.check_pending()
     callers = manager.get_hookcallers(plugin)
     if not callers:
@@ -129,10 +124,7 @@ def _vet(plugin: object, label: str) -> str | None:
     return backend
 
 
-def _backend_name(plugin: object, label: str) -> str | None:
-    # Without specs, since hooks of another API version may not fit, and the version is the cause.
-    manager = pluggy.PluginManager(GROUP)
-    manager.register(plugin, name=label)
+def _backend_name(manager: pluggy.PluginManager, plugin: object, label: str) -> str | None:
     if not hasattr(manager.hook, "calrt_backend"):
         return None
     hook = bind_hook(manager, plugin, "calrt_backend", label)
