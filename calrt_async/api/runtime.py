@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 from calrt_async.api.device import Device
 from calrt_async.core.arguments import finite_number, whole_number
 from calrt_async.core.atomic_files import atomic_writer
+from calrt_async.core.collector import collecting_seldom
 from calrt_async.core.cpu_budget import available_cpus
 from calrt_async.devices.manager import DeviceManager
 from calrt_async.errors import InputError
@@ -228,6 +229,7 @@ class Runtime:
     def __repr__(self) -> str:
         return f"<Runtime with {self._threads} threads{' (closed)' * self.closed}>"
 
+    @collecting_seldom()
     def _load(
         self,
         source: Any,

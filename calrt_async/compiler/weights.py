@@ -1,17 +1,24 @@
 """Gathers every constant that a program reads into one block, which a device can take as it is."""
 
+import contextlib
 import mmap
-from collections.abc import Iterable
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import attrs
 import numpy as np
 
 from calrt_async.compiler.draft import Scope
+from calrt_async.core.cpu_budget import available_cpus
 from calrt_async.core.tensors import ALIGNMENT, TensorType, aligned_bytes
 from calrt_async.formats.files import release_pages
 
 _RELEASE_BYTES = 4 << 20
+_MOST_THREADS = 4  # the work is mostly page faults, which do not scale much further
+_BYTES_FOR_A_THREAD = 8 << 20
 
 
 @attrs.define(eq=False)
@@ -35,10 +42,43 @@ def gather_weights(scope: Scope, names: Iterable[str]) -> tuple[np.ndarray, dict
             weights[name].offset = total
             total += -(-weights[name].nbytes // ALIGNMENT) * ALIGNMENT
 
-    block, unreleased = aligned_bytes(total), 0
-    for name, x in weights.items():
-        if (offset := x.offset) is None:
-            continue
+    block = aligned_bytes(total)
+    pending = deque((name, x, x.offset) for name, x in weights.items() if x.offset is not None)
+    threads = min(total // _BYTES_FOR_A_THREAD, _MOST_THREADS)
+    _in_threads(partial(_fill, block, pending, scope), threads)
+    block.flags.writeable = False
+    return block, weights
+
+
+def _in_threads(work: Callable[[], None], most: int) -> None:
+    """Run `work` here and on further CPUs. A thread pool would refuse once the main thread ends."""
+    errors: list[Exception] = []
+
+    def attempt() -> None:
+        try:
+            work()
+        except Exception as error:
+            errors.append(error)
+
+    with contextlib.ExitStack() as joining:
+        with contextlib.suppress(RuntimeError):  # the process may start no more threads
+            for _ in range(min(most, available_cpus()) - 1 if most > 1 else 0):
+                thread = threading.Thread(target=attempt, name="calrt-pack", daemon=True)
+                thread.start()
+                joining.callback(thread.join)
+        work()
+    if errors:
+        raise errors[0]
+
+
+def _fill(block: np.ndarray, pending: deque[tuple[str, Weight, int]], scope: Scope) -> None:
+    """Write weights into the block until none is left. Several threads may share `pending`."""
+    unreleased = 0
+    while True:
+        try:
+            name, x, offset = pending.popleft()
+        except IndexError:
+            return
         stored = np.ndarray(x.shape, x.dtype, block, offset)
         block[offset + x.nbytes : offset + x.nbytes + -x.nbytes % ALIGNMENT] = 0
         if name in scope.packed:
@@ -51,8 +91,6 @@ def gather_weights(scope: Scope, names: Iterable[str]) -> tuple[np.ndarray, dict
         unreleased += x.nbytes
         if unreleased > _RELEASE_BYTES and _release_if_mapped(source):
             unreleased = 0
-    block.flags.writeable = False
-    return block, weights
 
 
 def _release_if_mapped(array: np.ndarray) -> bool:

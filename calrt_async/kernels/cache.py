@@ -6,13 +6,11 @@ folder named after the kernel sources, the compilers and the level.
 """
 
 import contextlib
-import gc
 import hashlib
 import importlib.util
 import logging
 import os
 import time
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,6 +18,7 @@ from typing import Any
 import llvmlite
 
 from calrt_async.core.atomic_files import atomic_writer
+from calrt_async.core.collector import collecting_seldom
 from calrt_async.core.forks import no_fork
 from calrt_async.errors import InputError
 from calrt_async.kernels.target import target
@@ -73,7 +72,7 @@ class Entry:
     def _compile(self) -> bytes:
         logger.info("compiling kernel %s", self.name)
         start = time.perf_counter()
-        with no_fork(), _collector_paused():
+        with no_fork(), collecting_seldom():
             from calrt_async.kernels.native.build import compile_object
 
             code = compile_object(self.name, self.parameters, self.symbol)
@@ -112,18 +111,6 @@ def _users_folder() -> str:
     import platformdirs
 
     return platformdirs.user_cache_dir("calrt-async")
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """numba makes so many objects that looking for cycles among them is a tenth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _digest(content: bytes) -> bytes:

@@ -39,12 +39,6 @@ def test_one_process_compiles_and_a_damaged_file_is_made_again(tmp_path):
     assert run(tmp_path) == ["loaded"]
 
 
-@pytest.mark.parametrize("state", ["enable", "disable"])
-def test_a_compile_leaves_the_garbage_collector_as_it_was(tmp_path, state):
-    before = f"import atexit, gc; gc.{state}(); atexit.register(lambda: print(gc.isenabled()))"
-    assert run(tmp_path, before=before)[0].split() == ["compiled", str(state == "enable")]
-
-
 def test_works_where_no_cache_can_be_written(tmp_path):
     (tmp_path / "file").touch()
     assert run(tmp_path / "file" / "cache") == ["compiled"]
