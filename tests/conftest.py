@@ -20,15 +20,15 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def unforeseen_kernels():
-    """Holds every model of every test to the rule that its load lists all of its kernels."""
-    messages, log = [], logging.getLogger("calrt_async.planning.kernel_set")
+def planning_warnings():
+    """Holds every model of every test to two rules, whose breach planning would only log.
 
-    def note(record):
-        messages.append(record.getMessage())
-        return True
-
-    log.addFilter(note)
+    Its load lists all of its kernels, and its plans can be kept for other shapes.
+    """
+    messages, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    log = logging.getLogger("calrt_async.planning")
+    log.addHandler(handler)
     yield messages
-    log.removeFilter(note)
+    log.removeHandler(handler)
     assert not messages

@@ -36,17 +36,23 @@ def work_out(
     """`results`, with their values if those can be known and are small or `always` wanted."""
     if results and results[0].value is not None:
         return [TensorType.of(np.asarray(y.value)) for y in results]
-    for x in inputs:
-        if x is not None and x.value is None:
-            return results
-    if not op.pure or isinstance(op, KernelOnly):
-        return results
-    if not always and max(y.nbytes for y in results) > WORKED_OUT_BYTES:
+    if not can_work_out(op, inputs, results, always):
         return results
     computed = op.compute(*[x and x.value for x in inputs])
     outputs = [np.asarray(y) for y in (computed if isinstance(computed, tuple) else (computed,))]
     require_as_inferred(outputs, results)
     return [TensorType.of(y) for y in outputs]
+
+
+def can_work_out(
+    op: Operator, inputs: Sequence[TensorType | None], results: Sequence[TensorType], always: bool
+) -> bool:
+    for x in inputs:
+        if x is not None and x.value is None:
+            return False
+    if not op.pure or isinstance(op, KernelOnly):
+        return False
+    return always or all(y.nbytes <= WORKED_OUT_BYTES for y in results)
 
 
 def require_as_inferred(outputs: Sequence[np.ndarray], results: Sequence[Any]) -> None:

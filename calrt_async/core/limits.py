@@ -17,8 +17,9 @@ def check_size(shape: Sequence[int], itemsize: int = 1) -> None:
     """Refuse a tensor before any memory is taken for it."""
     if len(shape) > MAX_RANK:
         raise ModelError(f"a tensor has rank {len(shape)}; the limit is {MAX_RANK}")
-    if shape and min(shape) < 0:
-        raise ModelError(f"a tensor would have the negative shape {list(shape)}")
+    for extent in shape:
+        if extent < 0:
+            raise ModelError(f"a tensor would have the negative shape {list(shape)}")
     # An empty tensor still has strides and loops over its other axes, so those are bounded too.
     size = (math.prod(shape) or math.prod(extent or 1 for extent in shape)) * itemsize
     if size > MAX_BYTES:

@@ -47,7 +47,7 @@ class BriefExecutor:
             seat = _spare_seats.pop()
         except IndexError:
             seat = Seat()
-        status = seat.run(plan.addresses[0], len(plan.costs), binding.regions, plan.nanoseconds)
+        status = seat.run(plan.addresses[0], len(plan.nodes), binding.regions, plan.nanoseconds)
         _spare_seats.append(seat)
         return outputs if status == FINISHED else None
 

@@ -104,7 +104,10 @@ class Program:
         """Every constant that kernels read, packed in one flat uint8 array."""
         if weights is not None:
             self._adopt(weights)
-        self._planners = {s: Planner(s, self.constants, kernels) for s in self.staged.segments()}
+        self._planners = {
+            s: Planner(s, self.constants, kernels, [*map(draft.scope.shape, s.inputs)])
+            for s in self.staged.segments()
+        }
         self.closing = contextlib.ExitStack()
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._plan_bytes = 0

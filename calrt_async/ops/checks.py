@@ -1,6 +1,7 @@
 """Checks and shape arithmetic that operators share.
 
-They run for every node at every new input shape, so they work on tuples, not arrays.
+They work on tuples, not arrays, and compare a size only with what it must be: planning may give
+them open sizes, and every comparison then narrows the shapes that its plan can serve.
 """
 
 from collections.abc import Collection, Iterable
@@ -8,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from calrt_async.core.open_sizes import same
+from calrt_async.core.tape import pinned
 from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
 
@@ -48,8 +51,9 @@ def require_choice(name: str, value: object, choices: Collection[object]) -> Non
 
 
 def require_at_least(name: str, values: Collection[int], least: int) -> None:
-    if values and min(values) < least:
-        raise ModelError(f"{name} must be at least {least}, but found {min(values)}")
+    for value in values:
+        if value < least:
+            raise ModelError(f"{name} must be at least {least}, but found {min(values)}")
 
 
 def require_broadcasts_to(x: TensorType | None, shape: Shape, name: str) -> None:
@@ -61,7 +65,7 @@ def resolve_axis(axis: int, rank: int) -> int:
     """An axis counted from the front."""
     if not -rank <= axis < rank:
         raise ModelError(f"axis {axis} is out of range for rank {rank}")
-    return axis % rank
+    return pinned(axis) % rank
 
 
 def resolve_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
@@ -76,14 +80,18 @@ def broadcast(*shapes: Shape) -> Shape:
     """The shape that numpy-style broadcasting gives."""
     result = shapes[0]
     for shape in shapes[1:]:
-        if shape == result or not shape:
+        if not shape or (len(shape) == len(result) and all(map(same, shape, result))):
             continue
         longer, shorter = (result, shape) if len(result) >= len(shape) else (shape, result)
         merged = list(longer)
         for axis, extent in enumerate(shorter, len(longer) - len(shorter)):
-            if merged[axis] == 1:
+            if same(merged[axis], 1):
                 merged[axis] = extent
-            elif extent != 1 and extent != merged[axis]:
+            elif same(extent, 1) or extent == merged[axis] or extent == 1:
+                continue
+            elif merged[axis] == 1:
+                merged[axis] = extent
+            else:
                 raise ModelError(f"shapes {list(result)} and {list(shape)} do not broadcast")
         result = tuple(merged)
     return result

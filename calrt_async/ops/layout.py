@@ -120,7 +120,7 @@ class Split(Operator):
             sizes = [part] * count
             if self.num_outputs:
                 sizes = [min(part, max(extent - index * part, 0)) for index in range(count)]
-        if len(sizes) != count or sum(sizes) != extent or min(sizes) < 0:
+        if len(sizes) != count or sum(sizes) != extent or any(size < 0 for size in sizes):
             raise ModelError(f"an axis of {extent} does not split into {count} parts of {sizes}")
         return sizes
 

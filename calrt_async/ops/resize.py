@@ -302,7 +302,7 @@ def _scaled(extents: list[int], factors: list[float]) -> list[int]:
         raise ModelError(f"scales must be above 0 and below 2**63, but are {factors}")
     # Rounded to float32 first, like the scale itself, so that 10 times 0.7 is 7.
     return [
-        extent if factor == 1 else int(np.float32(extent * factor))
+        extent * int(factor) if factor == int(factor) else int(np.float32(extent * factor))
         for extent, factor in zip(extents, factors, strict=True)
     ]
 

@@ -1,6 +1,7 @@
 """Operators that read a tensor's shape, or make a tensor from a description."""
 
 import math
+from typing import Any
 
 import attrs
 import numpy as np
@@ -24,8 +25,11 @@ class ShapeReader(Operator):
 
     __slots__ = ()
 
-    def of_shape(self, shape: tensors.Shape) -> np.ndarray:
+    def read(self, shape: tensors.Shape) -> tensors.Shape | int:
         raise NotImplementedError
+
+    def of_shape(self, shape: tensors.Shape) -> np.ndarray:
+        return np.array(self.read(shape), INT64)
 
     def infer_types(self, x: TensorType) -> tuple[TensorType, ...]:
         return (TensorType.of(self.of_shape(x.shape)),)
@@ -40,16 +44,16 @@ class Shape(ShapeReader):
     start: int = 0
     end: int | None = None
 
-    def of_shape(self, shape: tensors.Shape) -> np.ndarray:
-        return np.array(shape[self.start : self.end], INT64)
+    def read(self, shape: tensors.Shape) -> tensors.Shape:
+        return shape[self.start : self.end]
 
 
 @operator("Size")
 class Size(ShapeReader):
     __slots__ = ()
 
-    def of_shape(self, shape: tensors.Shape) -> np.ndarray:
-        return np.array(math.prod(shape), INT64)
+    def read(self, shape: tensors.Shape) -> int:
+        return math.prod(shape)
 
 
 @operator("Constant")
@@ -115,8 +119,8 @@ class Range(Operator):
         require_scalar(limit, "limit")
         require_scalar(delta, "delta")
 
-    def infer_types(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        length = _range_length(*[np.asarray(x.value).item() for x in inputs])
+    def infer_types(self, *inputs: Any) -> tuple[TensorType, ...]:
+        length = _range_length(*[x.value.item() for x in inputs])
         return (TensorType(inputs[0].dtype, (length,)),)
 
     def compute(self, start: np.ndarray, limit: np.ndarray, delta: np.ndarray) -> np.ndarray:
@@ -128,9 +132,8 @@ class Range(Operator):
 _RANGE_DTYPES = FLOATS | SIGNED
 
 
-def _range_length(start: float, limit: float, delta: float) -> int:
-    if delta == 0 or not math.isfinite((limit - start) / delta):
+def _range_length(start: Any, limit: Any, delta: Any) -> int:
+    is_real = isinstance(delta, float)
+    if delta == 0 or (is_real and not math.isfinite((limit - start) / delta)):
         raise ModelError(f"the range from {start} to {limit} in steps of {delta} has no end")
-    if isinstance(delta, int):
-        return max(-int((start - limit) // delta), 0)
-    return max(math.ceil((limit - start) / delta), 0)
+    return max(math.ceil((limit - start) / delta) if is_real else -((start - limit) // delta), 0)

@@ -1,9 +1,12 @@
 """Operators that cut a part out of a tensor, or put a border around it."""
 
+from typing import NamedTuple
+
 import attrs
 import numpy as np
 
 from calrt_async.core.dtypes import INDICES, STRING
+from calrt_async.core.tape import pinned
 from calrt_async.core.tensors import TensorType
 from calrt_async.errors import InputError, ModelError
 from calrt_async.ops.base import Operator, operator
@@ -24,6 +27,18 @@ Widths = list[tuple[int, int]]
 """For each axis, how many elements are added before and after it. Negative ones are cut off."""
 
 
+class Span(NamedTuple):
+    """The positions along an axis that a slice keeps."""
+
+    start: int
+    size: int
+    step: int = 1
+
+    def as_slice(self) -> slice:
+        stop = self.start + self.size * self.step
+        return slice(self.start, None if stop < 0 else stop, self.step)
+
+
 @operator("Slice")
 @attrs.frozen
 class Slice(Operator):
@@ -34,15 +49,15 @@ class Slice(Operator):
     ends: tuple[int, ...] | None = None
     axes: tuple[int, ...] | None = None
 
-    def ranges(
+    def spans(
         self,
         x: TensorType,
         starts: TensorType | None = None,
         ends: TensorType | None = None,
         axes: TensorType | None = None,
         steps: TensorType | None = None,
-    ) -> list[range]:
-        """For each axis of `x`, the positions that are kept."""
+    ) -> list[Span]:
+        """One for each axis of `x`."""
         firsts, stops = listed(self.starts, starts), listed(self.ends, ends)
         if firsts is None or stops is None:
             raise ModelError("starts and ends are required")
@@ -50,13 +65,13 @@ class Slice(Operator):
         strides = listed(None, steps) or [1] * len(firsts)
         if not len(firsts) == len(stops) == len(named) == len(strides):
             raise ModelError("starts, ends, axes and steps must have one length")
-        ranges = list(map(range, x.shape))
-        for index, axis in enumerate(resolve_axes(named, len(ranges))):
-            ranges[axis] = _clamped(firsts[index], stops[index], strides[index], x.shape[axis])
-        return ranges
+        spans = [Span(0, extent) for extent in x.shape]
+        for index, axis in enumerate(resolve_axes(named, len(spans))):
+            spans[axis] = _clamped(firsts[index], stops[index], strides[index], x.shape[axis])
+        return spans
 
     def infer_types(self, x: TensorType, *bounds: TensorType | None) -> tuple[TensorType, ...]:
-        return (TensorType(x.dtype, tuple(map(len, self.ranges(x, *bounds)))),)
+        return (TensorType(x.dtype, tuple([span.size for span in self.spans(x, *bounds)])),)
 
     def compute(
         self,
@@ -66,20 +81,23 @@ class Slice(Operator):
         axes: np.ndarray | None = None,
         steps: np.ndarray | None = None,
     ) -> np.ndarray:
-        ranges = self.ranges(TensorType.of(x), *map(known, (starts, ends, axes, steps)))
-        slices = [slice(r.start, None if r.stop < 0 else r.stop, r.step) for r in ranges]
+        spans = self.spans(TensorType.of(x), *map(known, (starts, ends, axes, steps)))
+        slices = [span.as_slice() for span in spans]
         return x[(*slices, ...)]
 
 
-def _clamped(start: int, stop: int, step: int, extent: int) -> range:
-    if step == 0:
+def _clamped(start: int, stop: int, step: int, extent: int) -> Span:
+    if (step := pinned(step)) == 0:
         raise ModelError("a step is zero")
+    start, stop = (at + extent if at < 0 else at for at in (start, stop))
     # Unlike Python, ONNX starts a backward slice at the first element if told to start before it.
-    kept = range(extent)[max(start, -extent) : stop : step]
-    if len(kept) > 1:
-        return kept
-    # The step no longer matters, and a huge one would overflow as a stride.
-    return range(kept.start, kept.start + 1) if kept else range(0)
+    last, before = (extent, 0) if step > 0 else (extent - 1, -1)
+    start, stop = min(max(start, 0), last), min(max(stop, before), last)
+    size = -((start - stop) // step)
+    if size <= 0:
+        return Span(0, 0)
+    # With one element the step no longer matters, and a huge one would overflow as a stride.
+    return Span(start, size, 1 if step != 1 and size == 1 else step)
 
 
 @operator("Gather")

@@ -89,7 +89,7 @@ class Reshape(Reshaping):
             if rest <= 0:
                 return None
             extents[extents.index(-1)] = size // rest
-        if math.prod(extents) != size or (extents and min(extents) < 0):
+        if math.prod(extents) != size or any(extent < 0 for extent in extents):
             return None
         return tuple(extents)
 

@@ -103,7 +103,7 @@ class Windowed(Operator):
             places, rest = divmod(padded[axis] - span + stride, stride)
             # Rounding up adds a window only if that starts before the padding at the end.
             if ceil_mode or (places == 0 and self.first_window_may_overhang):
-                places += rest > 0
+                places += -(-rest // stride)
                 places -= (places - 1) * stride >= extent + begins[axis]
             if places < 1 and extent:
                 raise ModelError(

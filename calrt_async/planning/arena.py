@@ -3,37 +3,55 @@
 from bisect import bisect
 from collections.abc import Sequence
 
+import numpy as np
+
+from calrt_async.core import limits
 from calrt_async.core.tensors import ALIGNMENT
+from calrt_async.errors import ModelError
 
 
-def place(
-    sizes: Sequence[int], firsts: Sequence[int], lasts: Sequence[int]
-) -> tuple[list[int], int]:
-    """Offsets, and the arena's size, for buffers used from step `first` to step `last`.
+class Lifetimes:
+    """Of buffers that are each used from step `first` to step `last`."""
 
-    Each takes the tightest hole there is when it comes alive. That takes one pass, and tends to
-    reuse memory that is still in the cache.
-    """
-    offsets, top = [0] * len(sizes), 0
-    holes: list[tuple[int, int]] = []  # start and end, in order
-    rounded = [-(-size // ALIGNMENT) * ALIGNMENT for size in sizes]
-    events = [(step, False, index) for index, step in enumerate(firsts)]
-    events += [(step, True, index) for index, step in enumerate(lasts)]
-    for _, dies, index in sorted(events):
-        size = rounded[index]
-        if dies:
-            _release(holes, offsets[index], offsets[index] + size)
-            continue
-        fitting = [(end - start, i) for i, (start, end) in enumerate(holes) if end - start >= size]
-        if fitting:
-            hole = min(fitting)[1]
-            start, end = holes[hole]
-            holes[hole : hole + 1] = [(start + size, end)] if start + size < end else []
-        else:
-            start = holes.pop()[0] if holes and holes[-1][1] == top else top
-            top = start + size
-        offsets[index] = start
-    return offsets, top
+    def __init__(self, firsts: Sequence[int], lasts: Sequence[int]) -> None:
+        events = [(step, False, index) for index, step in enumerate(firsts)]
+        events += [(step, True, index) for index, step in enumerate(lasts)]
+        self._events = [(dies, index) for _, dies, index in sorted(events)]
+
+    def place(self, sizes: np.ndarray) -> tuple[np.ndarray, int]:
+        """Offsets, and the arena's size.
+
+        Each buffer takes the tightest hole there is when it comes alive. That takes one pass, and
+        tends to reuse memory that is still in the cache.
+        """
+        rounded = (sizes + ALIGNMENT - 1 & -ALIGNMENT).tolist()
+        offsets, top = [0] * len(rounded), 0
+        holes: list[tuple[int, int]] = []  # start and end, in order
+        for dies, index in self._events:
+            size = rounded[index]
+            if dies:
+                _release(holes, offsets[index], offsets[index] + size)
+                continue
+            best, spare = None, top
+            for hole in holes:
+                if 0 <= (left := hole[1] - hole[0] - size) < spare:
+                    best, spare = hole, left
+            if best is None:
+                start = holes.pop()[0] if holes and holes[-1][1] == top else top
+                top = start + size
+            elif spare:
+                start = best[0]
+                holes[holes.index(best)] = start + size, best[1]
+            else:
+                start = best[0]
+                holes.remove(best)
+            offsets[index] = start
+        if top > limits.MAX_BYTES:
+            raise ModelError(
+                f"activations need {top:,} bytes; the limit is {limits.MAX_BYTES:,} "
+                "(set CALRT_MAX_BYTES to raise it)"
+            )
+        return np.array(offsets, np.int64), top
 
 
 def _release(holes: list[tuple[int, int]], start: int, end: int) -> None:

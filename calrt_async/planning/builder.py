@@ -1,49 +1,30 @@
 """Collects the buffers and steps of one call, as a fragment that plans can place anywhere."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from calrt_async.core import limits
-from calrt_async.core.tensors import ALIGNMENT, Shape, TensorType
+from calrt_async.core.open_sizes import now, same
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
 from calrt_async.kernels import table
 from calrt_async.kernels.loader import KernelName
-from calrt_async.kernels.target import target
 from calrt_async.ops.base import Operator
+from calrt_async.planning.literals import Literals
 from calrt_async.planning.plan import LITERALS, NumpyCall, Step
 from calrt_async.planning.strides import Order, View, dense_strides
 
 FIRST_SLOT = LITERALS + 1
 """In a fragment, regions from here stand for the call's inputs and then its own buffers."""
 
-# Tasks depend on the machine but not on the thread budget, so that one plan serves any team.
-_CORES = os.cpu_count() or 1
-_SHORTEST_TASK_NS = 2_500  # below this, handing a task over costs more than it saves
-_LONGEST_TASK_NS = 1_000_000  # so that cancellation is prompt
-_BYTES_PER_NS = 40
-
 
 def slot_and_offset(x: View) -> tuple[int, int]:
     """A value outside the fragment's slots has a negative one, and its address as the offset."""
-    slot = table.region_of(x.address) - FIRST_SLOT
-    return slot, x.address if slot < 0 else x.address & table.OFFSET_MASK
-
-
-class Literals:
-    """A plan's own small constants, each stored once."""
-
-    def __init__(self) -> None:
-        self.content = bytearray()
-        self._addresses: dict[bytes, int] = {}
-
-    def address(self, content: bytes) -> int:
-        if content not in self._addresses:
-            self._addresses[content] = table.region_address(LITERALS) + len(self.content)
-            self.content += content + bytes(-len(content) % ALIGNMENT)
-        return self._addresses[content]
+    region = table.region_of(now(x.address))
+    slot = region - FIRST_SLOT
+    return slot, x.address if slot < 0 else x.address - table.region_address(region)
 
 
 class Builder:
@@ -69,8 +50,8 @@ class Builder:
 
     def placed(self, x: View) -> View:
         """`x`, with an address even if it is known only by value."""
-        if not x.address and x.value is not None:
-            x.address = self._literals.address(x.value.tobytes())
+        if x.value is not None and same(x.address, 0):
+            x.address = self._literals.address(x.value)
             x.strides = dense_strides(x.shape, x.dtype.itemsize)
         return x
 
@@ -80,21 +61,11 @@ class Builder:
         The linker gives `out` the place of one that dies there, which spares fetching new lines.
         """
         for x in operands:
-            axes = zip(out.shape, x.strides, out.strides, strict=True)
-            alike = x.dtype == out.dtype and all(n == 1 or a == b for n, a, b in axes)
             slot, offset = slot_and_offset(x)
-            if alike and slot >= 0 and not offset:
-                self.overwrites.append((slot_and_offset(out)[0], slot))
-
-    def nanoseconds(self, flops: float, nbytes: float) -> float:
-        """A rough guess for one thread."""
-        return flops / (6 * target().lanes) + nbytes / _BYTES_PER_NS
-
-    def tasks(self, flops: float, nbytes: float, each_core: int = 8) -> int:
-        """Into how many tasks a step of this cost is best divided."""
-        time = self.nanoseconds(flops, nbytes)
-        count = int(max(min(time / _SHORTEST_TASK_NS, each_core * _CORES), time / _LONGEST_TASK_NS))
-        return max(1, count - count % (_CORES if count > _CORES else 2))
+            if slot >= 0 and x.dtype == out.dtype and same(offset, 0):
+                axes = zip(out.shape, x.strides, out.strides, strict=True)
+                if all(same(a, b) or same(n, 1) for n, a, b in axes):
+                    self.overwrites.append((slot_and_offset(out)[0], slot))
 
     def add(
         self,
@@ -110,10 +81,7 @@ class Builder:
             raise ModelError("a step has too many axes and operands")
         if tasks > table.MAX_TASKS:
             raise ModelError(f"a step has {tasks:,} parts; the limit is {table.MAX_TASKS:,}")
-        time = math.inf if numpy else self.nanoseconds(flops, nbytes)
-        self.steps.append(
-            Step(kind, flops, nbytes, table.HEADER_WORDS + len(record), time, tasks, numpy)
-        )
+        self.steps.append(Step(kind, flops, nbytes, table.HEADER_WORDS + len(record), tasks, numpy))
         self.words += (function, tasks, len(record), *record)
 
     def add_numpy(

@@ -2,31 +2,38 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, count
+from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from calrt_async.core import limits
 from calrt_async.core.graph import Node
-from calrt_async.core.tensors import TensorType, address_of, aligned_bytes
-from calrt_async.errors import ModelError
+from calrt_async.core.open_sizes import OpenSize, now, same
+from calrt_async.core.tape import later
+from calrt_async.core.tensors import Shape, TensorType, address_of
 from calrt_async.kernels import table
 from calrt_async.kernels.table import OFFSET_MASK, region_address, region_of
-from calrt_async.planning import arena
-from calrt_async.planning.builder import FIRST_SLOT, Literals
+from calrt_async.planning import costs
+from calrt_async.planning.arena import Lifetimes
+from calrt_async.planning.builder import FIRST_SLOT
+from calrt_async.planning.literals import Literals
+from calrt_async.planning.open_arrays import open_vector, split
 from calrt_async.planning.plan import ARENA, FIRST_INPUT, NumpyStep, Place, Plan, Step, Stretch
-from calrt_async.planning.strides import View
+from calrt_async.planning.strides import Strides, View
 
 _REGION = 1 << table.OFFSET_BITS  # from one region's address to the next one's
-_STEP_NS = 100  # what starting a step costs
-_WORTH_WAKING_NS = 100_000  # less divisible work than this does not repay waking other threads
+
+OpenWords = Sequence[tuple[int, OpenSize]]
 
 
 class Fragment(NamedTuple):
     """What a `Builder` made of one call. It serves every equal call on inputs of equal layout."""
 
     words: np.ndarray
+    open_words: OpenWords
+    """The sizes that some of the words follow, by index."""
     steps: Sequence[Step]
     sizes: Sequence[int]
     overwrites: Sequence[tuple[int, int]]
@@ -34,6 +41,17 @@ class Fragment(NamedTuple):
     layouts: Sequence[View]
     places: Sequence[tuple[int, int]]
     """Each output's slot (negative if it has none) and offset. Empty if all are known by value."""
+
+
+class _Placing(NamedTuple):
+    """What is left to do once the sizes of the buffers are known."""
+
+    inner: Sequence[int]
+    """The buffers that need a place of their own in the arena."""
+    lifetimes: Lifetimes
+    mentions: np.ndarray
+    owners: np.ndarray
+    """For each word that refers to the arena, whose place it takes, as an index into `inner`."""
 
 
 class Linker:
@@ -44,9 +62,9 @@ class Linker:
         self._sizes: list[int] = []
         self._slots: list[int] = []
         self._overwrites: list[tuple[int, int]] = []
-        self._words = [np.empty(0, np.int64)]
-        self._first_slots = [0]
-        """For each piece of `_words`, where its fragment's slots start in `_slots`."""
+        self._fragments: list[Fragment] = []
+        self._first_slots: list[int] = []
+        """For each fragment, where its slots start in `_slots`."""
         self._steps: list[Step] = []
         self._nodes: list[Node] = []
 
@@ -54,62 +72,80 @@ class Linker:
         """Given the addresses of the inputs, returns those of all the fragment's slots."""
         first = region_address(self._first_buffer + len(self._sizes))
         slots = (*inputs, *range(first, first + len(fragment.sizes) * _REGION, _REGION))
-        self._words.append(fragment.words)
+        self._fragments.append(fragment)
         self._first_slots.append(len(self._slots))
         self._steps += fragment.steps
         self._nodes += [node] * len(fragment.steps)
         self._sizes += fragment.sizes
         self._slots += slots
         for new, old in fragment.overwrites:
-            if not slots[old] & OFFSET_MASK:
+            if _is_start(slots[old]):
                 self._overwrites.append((self._buffer(slots[new]), self._buffer(slots[old])))
         return slots
 
     def is_whole_buffer(self, layout: View, address: int) -> bool:
         """In C order, so that the buffer can be an output."""
         index = self._buffer(address)
-        whole = index >= 0 and address & OFFSET_MASK == 0
-        return whole and self._sizes[index] == layout.nbytes and layout.is_dense()
+        whole = index >= 0 and _is_start(address) and layout.is_dense()
+        return whole and self._sizes[index] == layout.nbytes
 
-    def finish(self, outputs: Mapping[int, View]) -> Plan:
-        """`outputs` are by address, and must be whole buffers."""
-        steps, words = self._steps, self._joined_words()
+    def finish(self, outputs: Mapping[int, View]) -> Any:
+        """The plan, which is to come later if anything in it is open.
+
+        `outputs` are by address, and must be whole buffers.
+        """
+        steps, (words, open_words) = self._steps, self._joined_words()
         starts = list(accumulate([step.words for step in steps], initial=0))
-        arena_bytes = self._place_buffers(words, starts, list(outputs))
-        if arena_bytes > limits.MAX_BYTES:
-            raise ModelError(
-                f"activations need {arena_bytes:,} bytes; the limit is {limits.MAX_BYTES:,} "
-                "(set CALRT_MAX_BYTES to raise it)"
-            )
-        literals = aligned_bytes(len(self.literals.content))
-        literals.data[:] = self.literals.content
-        return Plan(
-            table=words,
-            addresses=(address_of(words) + words.itemsize * np.array(starts)).tolist(),
-            schedule=_schedule(steps, starts, words),
-            costs=steps,
-            nodes=self._nodes,
-            literals=literals,
-            arena_bytes=arena_bytes,
-            outputs=tuple([TensorType(y.dtype, y.shape) for y in outputs.values()]),
-            nanoseconds=sum([step.nanoseconds + _STEP_NS for step in steps]),
-            shareable=sum([s.nanoseconds for s in steps if s.tasks > 1]) > _WORTH_WAKING_NS,
+        literals = self.literals.finish(words, _mentions(words, 0))
+        placing = self._move_buffers(words, starts, list(outputs))
+        sizes = open_vector(*split([self._sizes[b] for b in placing.inner], np.int64))
+        offsets, arena_bytes = _both(later(placing.lifetimes.place, sizes))
+        moves = later(np.take, offsets, placing.owners)
+        if isinstance(moves, np.ndarray):
+            words[placing.mentions] += moves
+            finished = open_vector(words, open_words)
+        else:
+            finished = later(_moved, open_vector(words, open_words), placing.mentions, moves)
+
+        numbers = [n for step in steps for n in (step.flops, step.nbytes, step.tasks)]
+        has_numpy = any(step.numpy for step in steps)
+        add_up = partial(costs.add_up, [step.kind for step in steps], has_numpy)
+        return later(
+            partial(_plan, self._nodes, words.itemsize * np.array(starts)),
+            finished,
+            _schedule(steps, starts, finished),
+            later(add_up, open_vector(*split(numbers, np.float64))),
+            literals,
+            arena_bytes,
+            tuple([TensorType(y.dtype, y.shape) for y in outputs.values()]),
         )
 
     def _buffer(self, address: Any) -> Any:
-        return region_of(address) - self._first_buffer
+        return region_of(now(address)) - self._first_buffer
 
-    def _joined_words(self) -> np.ndarray:
+    def _joined_words(self) -> tuple[np.ndarray, OpenWords]:
         """The fragments' words in a row, with each slot replaced by the address it was given."""
-        words = np.concatenate(self._words)
+        words = np.concatenate([np.empty(0, np.int64), *[f.words for f in self._fragments]])
+        lengths = [len(fragment.words) for fragment in self._fragments]
+        open_words = [
+            (start + index, size)
+            for fragment, start in zip(
+                self._fragments, accumulate(lengths, initial=0), strict=False
+            )
+            for index, size in fragment.open_words
+        ]
         mentions = _mentions(words, FIRST_SLOT)
-        first_slots = np.repeat(self._first_slots, [len(piece) for piece in self._words])
+        first_slots = np.repeat(np.array(self._first_slots, np.int64), lengths)
         slots = first_slots[mentions] + region_of(words[mentions]) - FIRST_SLOT
-        words[mentions] = np.array(self._slots, np.int64)[slots] + (words[mentions] & OFFSET_MASK)
-        return words
+        addresses, open_addresses = split(self._slots, np.int64)
+        words[mentions] = addresses[slots] + (words[mentions] & OFFSET_MASK)
+        if sizes := dict(open_addresses):
+            pairs = zip(mentions.tolist(), slots.tolist(), strict=True)
+            open_words += [(index, sizes[slot]) for index, slot in pairs if slot in sizes]
+        return words, open_words
 
-    def _place_buffers(self, words: np.ndarray, starts: list[int], outputs: list[int]) -> int:
-        """Move each buffer to the arena or an output. Lifetimes are read off the words."""
+    def _move_buffers(self, words: np.ndarray, starts: list[int], outputs: list[int]) -> _Placing:
+        """Move each buffer to an output or the arena's start, and read lifetimes off the words."""
         mentions = _mentions(words, self._first_buffer)
         buffers = self._buffer(words[mentions]).tolist()
         steps = np.searchsorted(starts, mentions, "right").tolist()
@@ -128,14 +164,43 @@ class Linker:
                 hosts[new] = hosts.get(old, old)
                 lasts[hosts[new]] = lasts[new]
         inner = [buffer for buffer in lasts if buffer not in homes and buffer not in hosts]
-        offsets, arena_bytes = arena.place(
-            [self._sizes[b] for b in inner], [firsts[b] for b in inner], [lasts[b] for b in inner]
-        )
-        homes |= {b: region_address(ARENA) + at for b, at in zip(inner, offsets, strict=True)}
-        homes |= {buffer: homes[host] for buffer, host in hosts.items()}
-        bases = np.array([homes[buffer] for buffer in buffers], np.int64)
+        bases = np.array([homes.get(buffer, region_address(ARENA)) for buffer in buffers], np.int64)
         words[mentions] = bases + (words[mentions] & OFFSET_MASK)
-        return arena_bytes
+        indices = {buffer: index for index, buffer in enumerate(inner)}
+        owners = np.array([indices.get(hosts.get(b, b), -1) for b in buffers], np.int64)
+        lifetimes = Lifetimes([firsts[b] for b in inner], [lasts[b] for b in inner])
+        return _Placing(inner, lifetimes, mentions[owners >= 0], owners[owners >= 0])
+
+
+def _is_start(address: int) -> bool:
+    return same(address, now(address) & ~OFFSET_MASK)
+
+
+def _both(pair: Any) -> tuple[Any, Any]:
+    return later(getitem, pair, 0), later(getitem, pair, 1)
+
+
+def _moved(words: np.ndarray, mentions: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    moved = words.copy()
+    moved[mentions] += moves
+    return moved
+
+
+def _plan(
+    nodes: Sequence[Node],
+    starts: np.ndarray,
+    words: np.ndarray,
+    schedule: Sequence[Stretch | NumpyStep],
+    guesses: costs.Costs,
+    literals: np.ndarray,
+    arena_bytes: int,
+    outputs: tuple[TensorType, ...],
+) -> Plan:
+    return Plan(
+        table=words, addresses=(address_of(words) + starts).tolist(), schedule=schedule,
+        costs=guesses, nodes=nodes, literals=literals, arena_bytes=arena_bytes, outputs=outputs,
+        nanoseconds=guesses.nanoseconds, shareable=guesses.shareable,
+    )  # fmt: skip
 
 
 def _mentioned_in(step: int, steps: list[int], buffers: list[int]) -> list[int]:
@@ -148,15 +213,15 @@ def _mentions(words: np.ndarray, first_region: int) -> np.ndarray:
     return np.flatnonzero(is_address & (region_of(words) >= first_region))
 
 
-def _schedule(steps: list[Step], starts: list[int], words: np.ndarray) -> list[Stretch | NumpyStep]:
+def _schedule(steps: list[Step], starts: list[int], words: Any) -> list[Stretch | NumpyStep]:
     """The numpy steps, and the stretches of native ones around them."""
     schedule: list[Stretch | NumpyStep] = []
     first = 0
     for index, step in enumerate(steps):
         if step.numpy is not None:
-            addresses = iter(words[starts[index] + table.HEADER_WORDS : starts[index + 1]].tolist())
-            inputs = [_operand(x, addresses) for x in step.numpy.inputs]
-            outputs = [_operand(y, addresses) for y in step.numpy.outputs]
+            record = count(starts[index] + table.HEADER_WORDS)
+            inputs = [_operand(x, words, record) for x in step.numpy.inputs]
+            outputs = [_operand(y, words, record) for y in step.numpy.outputs]
             schedule.append(Stretch(first, index - first))
             schedule.append(NumpyStep(index, step.numpy.op, inputs, outputs))
             first = index + 1
@@ -164,9 +229,13 @@ def _schedule(steps: list[Step], starts: list[int], words: np.ndarray) -> list[S
     return [part for part in schedule if not isinstance(part, Stretch) or part.length]
 
 
-def _operand(x: View | None, addresses: Iterator[int]) -> Any:
+def _operand(x: View | None, words: Any, record: Iterator[int]) -> Any:
     """Its value if that is known, else its `Place`, at the next address in the step's record."""
     if x is None or x.value is not None:
         return x and x.value
-    address = next(addresses)
-    return Place(region_of(address), address & OFFSET_MASK, x.dtype, x.shape, x.strides)
+    return later(_place, words, next(record), x.dtype, x.shape, x.strides)
+
+
+def _place(words: np.ndarray, index: int, dtype: np.dtype, shape: Shape, strides: Strides) -> Place:
+    address = words.item(index)
+    return Place(region_of(address), address & OFFSET_MASK, dtype, shape, strides)

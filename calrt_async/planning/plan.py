@@ -10,6 +10,7 @@ import numpy as np
 from calrt_async.core.graph import Node
 from calrt_async.core.tensors import TensorType
 from calrt_async.ops.base import Operator
+from calrt_async.planning.costs import Costs
 from calrt_async.planning.strides import View
 
 ARENA, WEIGHTS, LITERALS, FIRST_INPUT = range(4)
@@ -49,7 +50,6 @@ class Step(NamedTuple):
     flops: int
     nbytes: int
     words: int
-    nanoseconds: float
     tasks: int
     numpy: NumpyCall | None
 
@@ -84,7 +84,7 @@ class Plan:
     addresses: Sequence[int]
     """Of each step in `table`."""
     schedule: Sequence[Stretch | NumpyStep]
-    costs: Sequence[Step]
+    costs: Costs
     nodes: Sequence[Node]
     """For each step, to name in errors."""
     literals: np.ndarray
@@ -99,8 +99,8 @@ class Plan:
     @cached_property
     def steps(self) -> Sequence[StepInfo]:
         return [
-            StepInfo(node.name or node.outputs[0], step.kind, step.flops, step.nbytes)
-            for step, node in zip(self.costs, self.nodes, strict=True)
+            StepInfo(node.name or node.outputs[0], kind, int(flops), int(nbytes))
+            for node, kind, flops, nbytes in zip(self.nodes, *self.costs[:3], strict=True)
         ]
 
     @property
@@ -108,4 +108,4 @@ class Plan:
         """About what the plan itself takes."""
         held = [x for step in self.schedule if isinstance(step, NumpyStep) for x in step.inputs]
         arrays = sum(x.nbytes for x in held if isinstance(x, np.ndarray) and x.base is None)
-        return self.table.nbytes + self.literals.nbytes + arrays + 256 * len(self.costs)
+        return self.table.nbytes + self.literals.nbytes + arrays + 256 * len(self.nodes)

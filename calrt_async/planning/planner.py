@@ -1,167 +1,144 @@
-"""Makes the plan for a segment and one set of input shapes.
+"""Makes a segment's plans: by walking it for the first shapes of a kind, and by replay afterwards.
 
-It walks the calls once. What depends only on shapes is worked out here and now, which also decides
-branches; the rest is lowered to views and steps. Networks repeat their layers, so a call is
-lowered only if no equal call has met inputs of the same layout before.
+The walk runs on open sizes, and its tape is kept as a *template*. Another shape whose sizes meet
+the template's conditions gets its plan from that, in about a tenth of the time. Whichever shape a
+template was recorded for, it gives the plan that a walk for the present one would.
 """
 
-from collections import defaultdict
+import logging
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
-from operator import itemgetter
 from typing import Any
 
-import attrs
 import numpy as np
 
-from calrt_async.compiler.draft import Call
 from calrt_async.compiler.failures import Blame
-from calrt_async.compiler.internal_ops import KernelOnly
 from calrt_async.compiler.stages import Segment
-from calrt_async.compiler.walk import Walk
 from calrt_async.compiler.weights import Weight
-from calrt_async.core.tensors import Shape
-from calrt_async.errors import InputError, ModelError
-from calrt_async.kernels.table import region_address
-from calrt_async.ops.base import Operator
-from calrt_async.ops.registry import is_built_in
-from calrt_async.planning.builder import FIRST_SLOT, Builder, slot_and_offset
+from calrt_async.core.open_sizes import open_size
+from calrt_async.core.tape import Later, Replay, Tape
+from calrt_async.core.tensors import Dimension, TensorType
+from calrt_async.errors import InputError, Interrupted
 from calrt_async.planning.kernel_set import KernelSet
-from calrt_async.planning.linker import Fragment, Linker
-from calrt_async.planning.lowering.calls import lower_call
-from calrt_async.planning.lowering.copies import copied
-from calrt_async.planning.plan import FIRST_INPUT, IMMEDIATE_SIZE, WEIGHTS, Plan
-from calrt_async.planning.strides import View, dense_strides
+from calrt_async.planning.open_arrays import OpenArray, array_of, has_items
+from calrt_async.planning.plan import Plan
+from calrt_async.planning.plan_walk import Groundwork, PlanWalk
 
+log = logging.getLogger(__name__)
 
-class Layouts(dict[Hashable, View]):
-    """Gives equal layouts one object, so that they compare by identity."""
+MAX_TEMPLATES = 32
+"""For each segment."""
 
-    def of(self, x: View) -> View:
-        key = (x.dtype, x.shape, x.strides if x.value is None else x.value.tobytes())
-        if key not in self:
-            self[key] = View(x.dtype, x.shape, x.value, x.strides if x.value is None else ())
-        return self[key]
+_LEAST_OPEN = 2  # Sizes of 0 and 1 change what operators mean, and allow much simpler plans.
 
-    def dense(self, dtype: np.dtype, shape: Shape, value: np.ndarray | None) -> View:
-        return self.of(View(dtype, shape, value, dense_strides(shape, dtype.itemsize)))
+Pattern = tuple[tuple[np.dtype, tuple[int, ...], Hashable], ...]
+"""For each input its dtype, shape and value, where variable `k` stands as `~k`."""
 
 
 class Planner:
-    """Holds what all the plans of one segment share."""
-
     def __init__(
-        self, segment: Segment, constants: Mapping[str, Weight], kernels: KernelSet
+        self,
+        segment: Segment,
+        constants: Mapping[str, Weight],
+        kernels: KernelSet,
+        declared: Sequence[Sequence[Dimension] | None],
     ) -> None:
-        self.segment, self.kernels, self.shared = segment, kernels, Layouts()
-        self.layouts: dict[str, View | None] = {"": None}
-        self.addresses: dict[str, int] = {}
-        for name in {name for call in segment.calls for name in call.reads} & constants.keys():
-            x = constants[name]
-            value = x.value if x.size <= IMMEDIATE_SIZE or name in segment.needed else None
-            self.layouts[name] = self.shared.dense(x.dtype, x.shape, value)
-            self.addresses[name] = 0 if x.offset is None else region_address(WEIGHTS) + x.offset
-        self.prepared: dict[Call, tuple[int, Callable[..., Any]]] = {}
-        """A number that is equal for calls that surely behave alike, and a picker of the inputs."""
-        self._prepare(segment.calls, {})
-
-    def _prepare(self, calls: Sequence[Call], kinds: dict[Hashable, int]) -> None:
-        for call in calls:
-            for body in call.bodies.values():
-                self._prepare(body.calls, kinds)
-            needed = not self.segment.needed.isdisjoint(call.outputs)
-            key = None if call.bodies else (_fingerprint(call.op), needed)
-            self.prepared[call] = kinds.setdefault(key, len(kinds)), _picker(*call.inputs)
+        """`declared` has the inputs' shapes, which only tell which sizes are worth leaving open."""
+        self._ground, self._keyed = Groundwork(segment, constants, kernels), set(segment.keyed)
+        self._fixed_axes = [
+            {axis for axis, n in enumerate(shape or ()) if isinstance(n, int)} for shape in declared
+        ]
+        self._templates: list[tuple[Pattern, Replay]] = []
+        """The most recently used is first. The list is replaced, and never changed."""
+        self._lock = threading.Lock()
 
     def plan(
         self, inputs: Sequence[np.ndarray], blame: Blame, checkpoint: Callable[[], None]
     ) -> Plan:
         """Only the values of the inputs that the segment is keyed by are read."""
-        walk = _PlanWalk(self, blame, checkpoint)
-        for index, (name, x) in enumerate(zip(self.segment.inputs, inputs, strict=True)):
-            if x.dtype.hasobject:
-                raise InputError(f"{name!r} holds strings or objects, where numbers were expected")
-            value = np.array(x) if index in self.segment.keyed else None
-            walk.known[name] = walk.shared.dense(x.dtype, x.shape, value)
-            walk.addresses[name] = region_address(FIRST_INPUT + index)
+        pattern, variables = self._pattern_of(inputs)
         with np.errstate(all="ignore"):
-            walk.run(self.segment.calls)
-        return walk.finish(self.segment)
+            if not variables:
+                return self._walk_exactly(inputs, blame, checkpoint)
+            for template in self._templates:
+                if template[0] == pattern and (plan := template[1].run(variables)):
+                    self._keep(template)
+                    return plan
+            try:
+                return self._record(pattern, variables, PlanWalk(self._ground, blame, checkpoint))
+            except Interrupted:
+                raise
+            except Exception as error:
+                obstacle = str(error)
+            plan = self._walk_exactly(inputs, blame, checkpoint)  # It names a real fault better.
+        log.warning("a plan could not be kept for other shapes: %r", obstacle)
+        return plan
+
+    def _pattern_of(self, inputs: Sequence[np.ndarray]) -> tuple[Pattern, list[Any]]:
+        """Inputs that have one size along one axis, such as a length, share a variable."""
+        pattern, variables, shared = [], list[Any](), dict[tuple[int, int], int]()
+        for index, x in enumerate(inputs):
+            if x.dtype.hasobject:
+                name = self._ground.segment.inputs[index]
+                raise InputError(f"{name!r} holds strings or objects, where numbers were expected")
+            if index in self._keyed:
+                pattern.append((x.dtype, x.shape, _value_pattern(x, variables)))
+                continue
+            shape, fixed = list(x.shape), self._fixed_axes[index]
+            for axis, size in enumerate(shape):
+                if size >= _LEAST_OPEN and axis not in fixed:
+                    if (axis, size) not in shared:
+                        shared[axis, size] = ~len(variables)
+                        variables.append(size)
+                    shape[axis] = shared[axis, size]
+            pattern.append((x.dtype, tuple(shape), None))
+        return tuple(pattern), variables
+
+    def _walk_exactly(
+        self, inputs: Sequence[np.ndarray], blame: Blame, checkpoint: Callable[[], None]
+    ) -> Plan:
+        types = [
+            TensorType(x.dtype, x.shape, np.array(x) if index in self._keyed else None)
+            for index, x in enumerate(inputs)
+        ]
+        return PlanWalk(self._ground, blame, checkpoint).plan(types)
+
+    def _record(self, pattern: Pattern, variables: list[Any], walk: PlanWalk) -> Plan:
+        tape = Tape(variables)
+        result = walk.plan([_open_type(tape, *each) for each in pattern])
+        self._keep((pattern, tape.finish(result)))
+        return tape.values[result.slot] if isinstance(result, Later) else result
+
+    def _keep(self, template: tuple[Pattern, Replay]) -> None:
+        if self._templates and self._templates[0] is template:
+            return
+        with self._lock:
+            others = [other for other in self._templates if other is not template]
+            self._templates = [template, *others][:MAX_TEMPLATES]
 
 
-class _PlanWalk(Walk):
-    """Knows each value's layout, and its address, which is 0 if it is known only by value."""
-
-    def __init__(self, planner: Planner, blame: Blame, checkpoint: Callable[[], None]) -> None:
-        super().__init__(dict(planner.layouts), blame)
-        self.shared, self.addresses = Layouts(planner.shared), defaultdict(int, planner.addresses)
-        self.tables.append(self.addresses)
-        self._planner, self._checkpoint = planner, checkpoint
-        self._linker = Linker(len(planner.segment.inputs), len(planner.segment.outputs))
-        self._fragments: dict[Hashable, Fragment] = {}
-
-    def visit(self, call: Call) -> Sequence[View]:
-        kind, pick_inputs = self._planner.prepared[call]
-        inputs = pick_inputs(self.known)
-        fragment = self._fragments.get((kind, inputs))
-        if fragment is None:
-            self._checkpoint()
-            needed = not self._planner.segment.needed.isdisjoint(call.outputs)
-            lowering = partial(lower_call, op=call.op, always=needed)
-            fragment = self._fragments[kind, inputs] = self._build(inputs, lowering)
-        if fragment.places:
-            slots = pick_inputs(self.addresses)
-            if fragment.sizes:
-                slots = self._linker.add(fragment, call.node, slots)
-            for name, (slot, offset) in zip(call.outputs, fragment.places):  # noqa: B905
-                if name:
-                    self.addresses[name] = offset if slot < 0 else slots[slot] + offset
-        return fragment.layouts
-
-    def _build(self, given: Sequence[View | None], make: Callable[..., Sequence[View]]) -> Fragment:
-        builder = Builder(self._planner.kernels, self._linker.literals, len(given))
-        results = make(builder, inputs=[x and _in_slot(x, slot) for slot, x in enumerate(given)])
-        layouts = [self.shared.of(y) for y in results]
-        is_stored = builder.sizes or any(y.address for y in results)
-        places = [slot_and_offset(y) for y in results] if is_stored else []
-        words = np.array(builder.words, np.int64)
-        return Fragment(words, builder.steps, builder.sizes, builder.overwrites, layouts, places)
-
-    def finish(self, segment: Segment) -> Plan:
-        results: dict[int, View] = {}
-        for name in segment.outputs:
-            layout, address = self.known[name], self.addresses[name]
-            if address in results or not self._linker.is_whole_buffer(layout, address):
-                fragment = self._build([layout], lambda b, inputs: [copied(b, b.placed(inputs[0]))])
-                address = self._linker.add(fragment, segment.calls[-1].node, (address,))[-1]
-            results[address] = layout
-        try:
-            return self._linker.finish(results)
-        except ModelError as error:
-            raise self.blame(str(error)) from error
+def _value_pattern(x: np.ndarray, variables: list[Any]) -> Hashable:
+    """A few integers one by one, each as a factor and its variable; other arrays as a whole."""
+    if x.size and not has_items(x.dtype, x.shape):
+        variables.append(np.array(x))
+        return ~(len(variables) - 1)
+    items: list[tuple[int, int | None]] = []
+    for number in x.ravel().tolist():
+        if abs(number) < _LEAST_OPEN:
+            items.append((number, None))
+        else:
+            items.append((1 if number > 0 else -1, ~len(variables)))
+            variables.append(abs(number))
+    return tuple(items)
 
 
-def _picker(*names: str) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
-    """Picks a tuple out of a table. `itemgetter` is quickest, but makes one only of several."""
-    if len(names) > 1:
-        return itemgetter(*names)
-    return lambda table: (table[names[0]],) if names else ()
+def _open_type(tape: Tape, dtype: np.dtype, shape: tuple[int, ...], value: Any) -> TensorType:
+    def size(variable: int) -> Any:
+        return open_size(Later(tape, ~variable), _LEAST_OPEN)
 
-
-def _in_slot(layout: View, slot: int) -> View:
-    address = region_address(FIRST_SLOT + slot) if layout.value is None else 0
-    return View(layout.dtype, layout.shape, layout.value, layout.strides, address)
-
-
-def _fingerprint(x: Any) -> Any:
-    """Equal for operators that surely behave alike."""
-    if isinstance(x, Operator):
-        if not (x.pure and (isinstance(x, KernelOnly) or is_built_in(type(x)))):
-            return id(x)
-        fields = attrs.fields(kind) if attrs.has(kind := type(x)) else ()
-        return (kind, *[_fingerprint(getattr(x, field.name)) for field in fields])
-    if isinstance(x, tuple | list):
-        return tuple(map(_fingerprint, x))
-    if isinstance(x, np.ndarray):
-        return (x.dtype, x.shape, x.tobytes()) if x.size <= IMMEDIATE_SIZE else id(x)
-    return x if isinstance(x, int | str | np.dtype | None) else repr(x)
+    if isinstance(value, tuple):
+        items = [n if variable is None else n * size(variable) for n, variable in value]
+        value = array_of(np.array(items, object).reshape(shape), dtype)
+    elif value is not None:
+        value = OpenArray(dtype, shape, Later(tape, ~value))
+    return TensorType(dtype, tuple([n if n >= 0 else size(n) for n in shape]), value)

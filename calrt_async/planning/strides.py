@@ -2,12 +2,15 @@
 
 Layout is nothing more than strides. A convolution's result keeps its NCHW shape but lies channels
 last, and transposes, slices and broadcasts are views that cost nothing.
+
+An open size counts as more than 1 here, and as unlike any other. At worst that costs a copy.
 """
 
 from collections.abc import Sequence
 
 import attrs
 
+from calrt_async.core.open_sizes import nominal, same
 from calrt_async.core.tensors import Shape, TensorType
 
 Strides = tuple[int, ...]
@@ -36,18 +39,30 @@ class View(TensorType):
         return self.view(tuple(shape), tuple(strides), offset)
 
     def broadcast(self, shape: Shape) -> "View":
-        if shape == self.shape:
-            return self
-        own = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
-        return self.view(shape, (0,) * (len(shape) - len(own)) + tuple(own))
+        missing = len(shape) - len(self.shape)
+        strides, is_renamed = [0] * missing, False
+        for own, extent, stride in zip(self.shape, shape[missing:], self.strides, strict=True):
+            if same(own, extent):
+                strides.append(stride)
+            elif not same(own, 1) and own == extent:
+                strides.append(stride)
+                is_renamed = True
+            else:
+                strides.append(0)
+        if is_renamed and self.is_dense(order := self.order()):
+            # Equal sizes were derived in different ways. In the others' terms, its axes can merge.
+            sizes = list(map(_renamed, self.shape, shape[missing:]))
+            renamed = dense_strides(tuple(sizes), self.dtype.itemsize, order)
+            return self.view(tuple(sizes), renamed).broadcast(shape)
+        return self.view(shape, tuple(strides))
 
     def reshaped(self, shape: Shape) -> "View | None":
         """A view with the same elements in the same order, if strides can express it."""
         runs, (run_strides,) = coalesce(self.shape, [self.strides])
         strides, stride, left = [], self.dtype.itemsize, 1
         for extent in reversed(shape):
-            if extent > 1:
-                if left == 1:
+            if not same(extent, 1) and (runs or not same(left, 1)):
+                if same(left, 1):
                     left, stride = runs.pop(), run_strides.pop()
                 if left % extent:
                     return None
@@ -59,23 +74,27 @@ class View(TensorType):
     def is_dense(self, order: Order | None = None) -> bool:
         expected = self.dtype.itemsize
         for axis in reversed(range(len(self.shape)) if order is None else order):
-            if self.shape[axis] != 1 and self.strides[axis] != expected:
+            if not (same(self.strides[axis], expected) or same(self.shape[axis], 1)):
                 return False
             expected *= self.shape[axis]
         return True
 
     def has_packed(self, axis: int) -> bool:
-        return self.shape[axis] == 1 or self.strides[axis] == self.dtype.itemsize
+        return same(self.strides[axis], self.dtype.itemsize) or same(self.shape[axis], 1)
 
     def order(self) -> list[int]:
         """Axes of size 1 and broadcast ones say nothing about it, and keep their places."""
         order = list(range(len(self.shape)))
-        telling = [i for i in order if self.shape[i] > 1 and self.strides[i]]
-        by_stride = sorted(telling, key=lambda i: -abs(self.strides[i]))
+        telling = [i for i in order if nominal(self.shape[i]) > 1 and not same(self.strides[i], 0)]
+        by_stride = sorted(telling, key=lambda i: -abs(nominal(self.strides[i])))
         if by_stride != telling:
             for place, axis in zip(telling, by_stride, strict=True):
                 order[place] = axis
         return order
+
+
+def _renamed(own: int, extent: int) -> int:
+    return extent if not same(own, 1) and own == extent else own
 
 
 def dense_strides(shape: Shape, itemsize: int, order: Order | None = None) -> Strides:
@@ -99,9 +118,9 @@ def coalesce(
     pairs = list(zip(strides, merged, strict=True))
     for axis in range(len(shape)) if order is None else order:
         extent = shape[axis]
-        if extent == 1:
+        if same(extent, 1):
             continue
-        if extents and all([new[-1] == old[axis] * extent for old, new in pairs]):  # noqa: C419
+        if extents and all([same(new[-1], old[axis] * extent) for old, new in pairs]):  # noqa: C419
             extents[-1] *= extent
             for old, new in pairs:
                 new[-1] = old[axis]

@@ -3,6 +3,7 @@
 `python -m tests.compiler.test_random_graphs FIRST STOP` runs a longer range of seeds.
 """
 
+import logging
 import sys
 from collections import Counter
 
@@ -13,7 +14,7 @@ import pytest
 from calrt_async.compiler.passes import OPTIMISATIONS
 from calrt_async.engine.executor import Executor
 from calrt_async.kernels.team import Seat
-from tests.support.engine import compile_model
+from tests.support.engine import assert_plan_is_as_if_walked, compile_model
 from tests.support.graph_oracle import Certainty, Unfit, expect
 from tests.support.random_graphs import TrickyGraph
 
@@ -32,6 +33,7 @@ def check(seed):
         axis = rng.integers(1, len(shape))
         shapes += [(shape[0] + 2, *shape[1:])]
         shapes += [(*shape[:axis], n, *shape[axis + 1 :]) for n in (1, shape[axis] + 3)]
+        shapes += [(5, *shape[1:-1], int(rng.integers(2, 40)))]
     program = compile_model(graph.typed_model(open_shape=len(shapes) > 1), disable=disable)
     executor, seat, counts = Executor(program), Seat(), Counter()
     for own in shapes:
@@ -42,6 +44,8 @@ def check(seed):
             assert own != shape
             continue
         outputs = executor.run([graph.typed(x)], seat)
+        if program.sole_segment:
+            assert_plan_is_as_if_walked(program, [graph.typed(x)])
         for name, got, want in zip(graph.outputs, outputs, expected, strict=True):
             assert (got.dtype, got.shape) == (graph.dtype, want.value.shape)
             if want.certainty != Certainty.UNKNOWN:
@@ -61,6 +65,7 @@ def test_optimisations_never_change_the_answer(first):
 
 if __name__ == "__main__":
     totals = Counter()
+    logging.basicConfig()
     for seed in range(*map(int, sys.argv[1:])):
         try:
             totals += check(seed)

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from calrt_async.engine.executor import Executor
 from calrt_async.engine.program import compile_graph
+from calrt_async.errors import InputError
 from calrt_async.formats.onnx_reader import read_onnx
 from calrt_async.kernels import table
 from calrt_async.kernels.team import Seat
@@ -35,7 +36,11 @@ def run_traced(model, feed, **options):
 
     Arena and scratch memory start as NaN between guards, so stale reads and stray writes show.
     """
-    program, kinds = compile_model(model, **options), []
+    return run_guarded(compile_model(model, **options), feed)
+
+
+def run_guarded(program, feed):
+    kinds = []
     inputs = [np.asarray(feed[info.name], order="C") for info in program.inputs]
     memory, seat = _GuardedMemory(), Seat()
     seat._state[table.SCRATCH] = memory.allocate(table.SCRATCH_BYTES).ctypes.data
@@ -51,6 +56,20 @@ def run_native(model, feed, **options):
     (y,), kinds = run_traced(model, feed, **options)
     assert "numpy" not in kinds or not all(np.size(x) for x in feed.values())
     return y
+
+
+def assert_plan_is_as_if_walked(program, inputs):
+    """Whichever shapes came first, the plan for these inputs must be the one that a walk gives."""
+    segment = program.sole_segment
+    inputs, planner = program.sole_inputs(inputs), program._planners[segment]
+    kept, templates = program.plan(segment, inputs), planner._templates
+    planner._templates = []
+    walked = planner.plan(inputs, InputError, lambda: None)
+    planner._templates = templates
+    np.testing.assert_array_equal(kept.table, walked.table)
+    np.testing.assert_array_equal(kept.literals, walked.literals)
+    assert (kept.arena_bytes, kept.steps) == (walked.arena_bytes, walked.steps)
+    assert [y.shape for y in kept.outputs] == [y.shape for y in walked.outputs]
 
 
 class _GuardedMemory:

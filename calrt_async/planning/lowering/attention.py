@@ -4,13 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from calrt_async.compiler.internal_ops import Attention
 from calrt_async.core.dtypes import FLOAT32
+from calrt_async.core.open_sizes import deferred, same
+from calrt_async.core.tape import later, pinned
 from calrt_async.core.tensors import Shape
 from calrt_async.kernels.records import ATTENTION_ROWS, AttentionRecord, float_bits
 from calrt_async.kernels.table import SCRATCH_BYTES
 from calrt_async.kernels.target import target
 from calrt_async.planning.builder import Builder
+from calrt_async.planning.costs import count_tasks
 from calrt_async.planning.lowering.copies import packed_along
 from calrt_async.planning.lowering.gemm import FLOAT_TILE, matrix_strides
 from calrt_async.planning.lowering.sweep import block_size, ceil_div
@@ -47,8 +52,7 @@ def attend(builder: Builder, op: Attention, inputs: Sequence[Any]) -> View | Non
     matrices, work = math.prod(stack), queries * keys
     flops = 2 * matrices * work * (depth + value_depth)
     nbytes = sum([x.nbytes for x in (q, k, v, out)])
-    parts = ceil_div(builder.tasks(flops + 30 * matrices * work, nbytes, each_core=2), matrices)
-    query_block = block_size(queries, parts, ATTENTION_ROWS)
+    query_block = _query_block(flops + 30 * matrices * work, nbytes, matrices, queries)
     q_batch, k_batch, v_batch, out_batch, mask_batch = [(0, 0, *own)[-2] for own in stacking]
     q_head, k_head, v_head, out_head, mask_head = [(0, *own)[-1] for own in stacking]
     (k_row, k_column), (v_row, v_column) = matrix_strides(k), matrix_strides(v)
@@ -67,12 +71,18 @@ def attend(builder: Builder, op: Attention, inputs: Sequence[Any]) -> View | Non
     return out
 
 
+@deferred
+def _query_block(flops: int, nbytes: int, matrices: int, queries: int) -> int:
+    parts = ceil_div(count_tasks(flops, nbytes, each_core=2), matrices)
+    return block_size(queries, parts, ATTENTION_ROWS)
+
+
 def _scale(op: Attention, factors: Sequence[View]) -> float | None:
     scale = 1.0
     for factor, divides in zip(factors, op.divides, strict=False):
         if factor.value is None or factor.size != 1 or factor.rank > 2 or factor.dtype != FLOAT32:
             return None
-        number = factor.value.item()
+        number = pinned(later(np.ndarray.item, factor.value))
         if not 1 / _WIDEST_FACTOR <= abs(number) <= _WIDEST_FACTOR:
             return None
         scale *= 1 / number if divides else number
@@ -94,4 +104,4 @@ def _fits(op: Attention, q: View, k: View, v: View, mask: View | None) -> bool:
 
 def _broadcasts(x: View, shape: Shape) -> bool:
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
-    return x.rank <= len(shape) and all(own in (1, whole) for own, whole in pairs)
+    return x.rank <= len(shape) and all(same(own, 1) or own in (whole, 1) for own, whole in pairs)

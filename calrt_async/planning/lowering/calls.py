@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from calrt_async.compiler.inference import infer, work_out
 from calrt_async.compiler.internal_ops import Attention, Fused
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.errors import UnsupportedError
@@ -12,6 +11,7 @@ from calrt_async.ops.base import Operator
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering import attention, gemm, pointwise
 from calrt_async.planning.lowering.lookup import LOWERINGS, Declared
+from calrt_async.planning.shape_arithmetic import results_of
 from calrt_async.planning.strides import View
 
 
@@ -25,10 +25,9 @@ def lower_call(builder: Builder, op: Operator, inputs: list[Any], always: bool) 
         for part, arguments in op.parts:
             inputs += lower_call(builder, part, [inputs[index] for index in arguments], False)
         return inputs[-1:]
-    results = infer(op, inputs)
+    results = results_of(op, inputs, always)
     if any(y.dtype.hasobject for y in results):
         raise UnsupportedError("it gives strings, but the model does not declare that")
-    results = work_out(op, inputs, results, always)
     if results and results[0].value is not None:
         return [View(y.dtype, y.shape, y.value) for y in results]
     return pointwise.lower(builder, op, inputs, results)

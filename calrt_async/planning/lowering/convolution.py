@@ -9,6 +9,7 @@ import numpy as np
 
 from calrt_async.compiler.internal_ops import Interleave, PackedConv, tap_length
 from calrt_async.core.dtypes import FLOAT32
+from calrt_async.core.open_sizes import deferred, same
 from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.kernels.loader import KernelName
 from calrt_async.kernels.records import WinogradRecord
@@ -17,6 +18,7 @@ from calrt_async.kernels.target import target
 from calrt_async.ops.conv import Conv, Convolution
 from calrt_async.ops.window import Window
 from calrt_async.planning.builder import Builder
+from calrt_async.planning.costs import count_tasks
 from calrt_async.planning.lowering import gemm, windows
 from calrt_async.planning.lowering.copies import copy, dense, packed_along, padded, reshaped
 from calrt_async.planning.lowering.lookup import Declared, Sums, lowers
@@ -74,7 +76,7 @@ def _direct(
     order, item, length = channels_last(x.rank), x.dtype.itemsize, tap_length(op, weight_shape)
     whole_rows = length > weight_shape[1]
     slack = -length * item % 4  # the tile reads whole groups of four bytes
-    if slack or any(window.pads_begin) or any(window.pads_end):
+    if not all(same(n, 0) for n in (slack, *window.pads_begin, *window.pads_end)):
         widths = [(0, 0), (0, 0), *zip(window.pads_begin, window.pads_end, strict=True)]
         border = zeros[0] if zeros else builder.constant(np.zeros((), FLOAT32))
         x = padded(builder, x, widths, border, order, slack)
@@ -107,33 +109,42 @@ def _winograd(
     finish: int,
     operands: Sequence[int],
 ) -> None:
-    shape, (columns, channels) = target(), op.weight_shape[:2]
+    columns, channels = op.weight_shape[:2]
     points, pixels = (op.patch + 2) ** 2, x.shape[0] * math.prod(window.output)
     patches = x.shape[0] * math.prod([ceil_div(side, op.patch) for side in window.output])
     nbytes = weights.nbytes + x.nbytes + 4 * pixels * columns
-    tasks = builder.tasks(2 * patches * points * channels * columns, nbytes, each_core=1)
-
-    # Each block of patches streams all the weights, and each block of columns transforms all its
-    # patches again, so neither is cut finer than the caches and the cores call for.
-    most = min(max(_PATCH_BLOCK_BYTES // (4 * points * (channels + shape.panel)), 18), 36)
-    most = min(most, 3 * SCRATCH_BYTES // 4 // (4 * points * shape.padded(channels)))
-    most -= most % shape.tile_rows  # or rounding a block up to whole tiles could pass that
-    down = ceil_div(patches, most)
-    down += down % 2 * (down > 1)
-    patch_block = block_size(patches, down, shape.tile_rows if down > 4 else 1)
-    column_block = block_size(columns, ceil_div(tasks, down), shape.panel)
+    blocks = _winograd_blocks(patches, points, channels, columns, nbytes)
     record = WinogradRecord(
         tile=builder.kernels[gemm.FLOAT_TILE], finish=finish, weights=weights.address,
         x=x.address, height=x.shape[2], width=x.shape[3], channels=channels,
         image_stride=x.strides[0], row_stride=x.strides[2], pixel_stride=x.strides[3],
         pad_top=window.pads_begin[0], pad_left=window.pads_begin[1],
         out_height=window.output[0], out_width=window.output[1],
-        columns=columns, column_block=column_block, patches=patches, patch_block=patch_block,
+        columns=columns, column_block=blocks.columns, patches=patches, patch_block=blocks.rows,
     )  # fmt: skip
-    count = ceil_div(patches, patch_block) * ceil_div(columns, column_block)
     function = builder.kernels["winograd.convolve", op.patch]
     flops = 18 * pixels * channels * columns
-    builder.add("winograd", function, count, (*record, *operands), flops, nbytes)
+    builder.add("winograd", function, blocks.total, (*record, *operands), flops, nbytes)
+
+
+@deferred
+def _winograd_blocks(
+    patches: int, points: int, channels: int, columns: int, nbytes: int
+) -> gemm.Blocks:
+    """Each block of patches streams all the weights, and each block of columns transforms all its
+    patches again, so neither is cut finer than the caches and the cores call for.
+    """
+    cpu = target()
+    tasks = count_tasks(2 * patches * points * channels * columns, nbytes, each_core=1)
+    most = min(max(_PATCH_BLOCK_BYTES // (4 * points * (channels + cpu.panel)), 18), 36)
+    most = min(most, 3 * SCRATCH_BYTES // 4 // (4 * points * cpu.padded(channels)))
+    most -= most % cpu.tile_rows  # or rounding a block up to whole tiles could pass that
+    down = ceil_div(patches, most)
+    down += down % 2 * (down > 1)
+    patch_block = block_size(patches, down, cpu.tile_rows if down > 4 else 1)
+    column_block = block_size(columns, ceil_div(tasks, down), cpu.panel)
+    total = ceil_div(patches, patch_block) * ceil_div(columns, column_block)
+    return gemm.Blocks(patch_block, column_block, True, total)
 
 
 @lowers(Interleave)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from calrt_async.core.open_sizes import same
 from calrt_async.core.tensors import Shape
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.sweep import sweep
@@ -12,7 +13,7 @@ COPY = ("movement.copy",)
 
 def copy(builder: Builder, out: View, x: View) -> None:
     """`out[...] = x`."""
-    if not out.size:
+    if same(out.size, 0):
         return
     item = x.dtype.itemsize
     extents, strides = coalesce(
@@ -21,8 +22,9 @@ def copy(builder: Builder, out: View, x: View) -> None:
     if item > 8:  # as two halves
         extents, strides, item = [*extents, 2], [[*own, 8] for own in strides], 8
     # A transpose reads along its rows and writes along its columns.
-    if len(extents) > 2 and strides[1][-1] not in (0, item) and item in strides[1]:
-        axis = strides[1].index(item)
+    packed = [same(stride, item) for stride in strides[1]]
+    if len(extents) > 2 and any(packed[:-1]) and not (packed[-1] or same(strides[1][-1], 0)):
+        axis = packed.index(True)
         for axes in (extents, *strides):
             axes.insert(-1, axes.pop(axis))
     sweep(
@@ -57,6 +59,12 @@ def reshaped(builder: Builder, x: View, shape: Shape) -> View:
     return view
 
 
+def filled(builder: Builder, out: View, x: View) -> View:
+    """Copy `x` into `out`, each of whose axes is a run of the axes of `x`."""
+    copy(builder, reshaped(builder, out, x.shape), x)
+    return out
+
+
 def padded(
     builder: Builder,
     x: View,
@@ -70,7 +78,7 @@ def padded(
     inside = out = builder.empty(x.dtype, shape, order, slack)
     fill = fill.view((), ())
     for axis, (begin, end) in enumerate(widths):
-        if begin or end:
+        if not (same(begin, 0) and same(end, 0)):
             copy(builder, inside.narrowed(axis, 0, begin), fill)
             copy(builder, inside.narrowed(axis, begin + x.shape[axis], end), fill)
             inside = inside.narrowed(axis, begin, x.shape[axis])

@@ -8,14 +8,17 @@ import numpy as np
 
 from calrt_async.compiler.internal_ops import INT32
 from calrt_async.core.dtypes import FLOAT32, INT64
+from calrt_async.core.open_sizes import deferred
 from calrt_async.kernels.loader import KernelName
 from calrt_async.kernels.records import GemmRecord
 from calrt_async.kernels.target import Target, target
 from calrt_async.ops.base import Operator
 from calrt_async.planning.builder import Builder
+from calrt_async.planning.costs import count_tasks
 from calrt_async.planning.lowering.lookup import Declared
 from calrt_async.planning.lowering.pointwise import kernel_of, plain
 from calrt_async.planning.lowering.sweep import block_size, ceil_div, sweep
+from calrt_async.planning.open_arrays import array_from
 from calrt_async.planning.strides import View, coalesce
 
 FLOAT_TILE, PACK = ("tile.tile", "float"), ("movement.pack",)
@@ -54,6 +57,7 @@ class Blocks(NamedTuple):
     rows: int
     columns: int
     columns_outermost: bool
+    total: int
 
 
 def choose_blocks(
@@ -75,7 +79,9 @@ def choose_blocks(
         down = max(down, min(tasks, ceil_div(rows, _FEWEST_TILES * cpu.tile_rows)))
         across = _even_parts(panels, tasks // down)
     row_block = block_size(rows, down, cpu.tile_rows)
-    return Blocks(row_block, block_size(columns, across, cpu.panel), by_columns)
+    column_block = block_size(columns, across, cpu.panel)
+    total = ceil_div(rows, row_block) * ceil_div(columns, column_block)
+    return Blocks(row_block, column_block, by_columns, total)
 
 
 def kernels(arithmetic: str) -> list[KernelName]:
@@ -106,21 +112,21 @@ def launch(
     cpu, integer = target(), arithmetic != "float"
     rows = math.prod(a.extents) // (batches.total if batches.by_rows else 1)
     depth = len(a.taps) * ceil_div(a.tap_bytes, 4)
-    taps, tap_count, pass_taps = _passes(builder, a, 4 * min(cpu.panel, cpu.padded(columns)))
+    passes = _cut_taps(len(a.taps), a.tap_bytes, cpu.padded(columns))
+    taps = array_from((passes.taps, 2), _tap_table, a.tap_bytes, passes.piece, *a.taps)
 
     b_bytes, a_bytes = 4 * depth * cpu.padded(columns), rows * a.tap_bytes * len(a.taps)
     flops = 2 * batches.total * a_bytes * columns // (1 if integer else 4)
-    nbytes = batches.total * (b_bytes + a_bytes // len(a.taps) + rows * columns * operands[2])
-    tasks = ceil_div(builder.tasks(flops / (4 if integer else 1), nbytes), batches.total)
-    blocks = choose_blocks(
-        rows, columns, tap_bytes=a.tap_bytes, b_bytes=b_bytes, tasks=tasks, cpu=cpu
-    )
+    moved = b_bytes + rows * (a.tap_bytes + columns * operands[2])
+    work = flops // (4 if integer else 1), batches.total * moved
+    blocks = _blocks_for(*work, batches.total, rows, columns, a.tap_bytes, b_bytes)
     sizes, strides = (1, 1, 1, *a.extents)[-3:], (0, 0, 0, 0, *a.strides)[-GRID_AXES:]
     a_zero, column_sums, b_zeros = [0 if x is None else x.address for x in zeros] or (0, 0, 0)
     record = GemmRecord(
         tile=builder.kernels["tile.tile", arithmetic], finish=finish,
         a=a.address, b=weights.address,
-        taps=taps, tap_count=tap_count, pass_taps=pass_taps, depth=depth,
+        taps=builder.constant(taps).address, tap_count=passes.taps, pass_taps=passes.together,
+        depth=depth,
         rows=rows, row_block=blocks.rows, columns=columns, column_block=blocks.columns,
         columns_outermost=blocks.columns_outermost, a_batch=batches.a_stride, b_batch=b_bytes,
         batch_rows=rows if batches.by_rows else 0, batch_columns=0 if batches.by_rows else columns,
@@ -128,9 +134,18 @@ def launch(
         stride0=strides[0], stride1=strides[1], stride2=strides[2], stride3=strides[3],
         a_zero=a_zero, column_sums=column_sums, b_zeros=b_zeros,
     )  # fmt: skip
-    count = batches.total * ceil_div(rows, blocks.rows) * ceil_div(columns, blocks.columns)
     function = builder.kernels["gemm.gemm", integer]
-    builder.add(kind, function, count, (*record, *operands), flops, nbytes)
+    builder.add(kind, function, batches.total * blocks.total, (*record, *operands), flops, work[1])
+
+
+@deferred
+def _blocks_for(
+    flops: int, nbytes: int, batches: int, rows: int, columns: int, tap_bytes: int, b_bytes: int
+) -> Blocks:
+    tasks = ceil_div(count_tasks(flops, nbytes), batches)
+    return choose_blocks(
+        rows, columns, tap_bytes=tap_bytes, b_bytes=b_bytes, tasks=tasks, cpu=target()
+    )
 
 
 def _even_parts(count: int, most: int) -> int:
@@ -139,14 +154,25 @@ def _even_parts(count: int, most: int) -> int:
     return next((n for n in range(most, most // 2, -1) if count % n == 0 and n % 2 == 0), most)
 
 
-def _passes(builder: Builder, a: RowGrid, panel_row_bytes: int) -> tuple[int, int, int]:
-    """The address and length of the table of taps, and how many of them make a pass."""
-    longest = 4 * (_PANEL_BYTES // panel_row_bytes)
-    piece = block_size(a.tap_bytes, ceil_div(a.tap_bytes, longest), _TAP_GRAIN)
-    pieces = [(at, min(piece, a.tap_bytes - at)) for at in range(0, a.tap_bytes, piece)]
-    taps = [(tap + at, length) for tap in a.taps for at, length in pieces]
-    together = block_size(len(taps), ceil_div(len(taps), max(longest // piece, 1)))
-    return builder.constant(np.array(taps, INT64)).address, len(taps), together
+class _Passes(NamedTuple):
+    piece: int
+    """Bytes at which long taps are cut."""
+    taps: int
+    together: int
+
+
+@deferred
+def _cut_taps(count: int, tap_bytes: int, width: int) -> _Passes:
+    """Into how many taps the rows are cut, and how many of those make a pass."""
+    longest = 4 * (_PANEL_BYTES // (4 * min(target().panel, width)))
+    piece = block_size(tap_bytes, ceil_div(tap_bytes, longest), _TAP_GRAIN)
+    taps = count * ceil_div(tap_bytes, piece)
+    return _Passes(piece, taps, block_size(taps, ceil_div(taps, max(longest // piece, 1))))
+
+
+def _tap_table(tap_bytes: int, piece: int, *taps: int) -> np.ndarray:
+    pieces = [(at, min(piece, tap_bytes - at)) for at in range(0, tap_bytes, piece)]
+    return np.array([(tap + at, length) for tap in taps for at, length in pieces], INT64)
 
 
 def pack_at_run_time(builder: Builder, b: View) -> View:
@@ -164,4 +190,5 @@ def pack_at_run_time(builder: Builder, b: View) -> View:
 
 def matrix_strides(b: View) -> tuple[int, int]:
     """Down and across, with 4 standing in for an axis of size 1."""
-    return (4 if b.shape[-2] == 1 else b.strides[-2], 4 if b.shape[-1] == 1 else b.strides[-1])
+    down, across = (4 if b.has_packed(axis) else b.strides[axis] for axis in (-2, -1))
+    return down, across

@@ -63,7 +63,7 @@ def try_kernels(
         if not any(y.size for y in results):
             return [builder.empty(y.dtype, y.shape) for y in results]
         for index, x in enumerate(inputs):
-            if x is not None and not x.address and index not in op.static_inputs:
+            if x is not None and x.value is not None and index not in op.static_inputs:
                 builder.placed(x)
         lowered = lowering.lower(builder, op, results[0], *inputs)
         if lowered is not None:

@@ -5,6 +5,7 @@ from functools import partial
 
 from calrt_async.compiler.internal_ops import PackedMatMul
 from calrt_async.core.dtypes import FLOAT32
+from calrt_async.core.open_sizes import same
 from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.ops.matmul import MatMul
 from calrt_async.planning.builder import Builder
@@ -19,7 +20,7 @@ from calrt_async.planning.strides import View, coalesce
 def _packed(
     builder: Builder, op: PackedMatMul, result: TensorType, a: View, b: View, *zeros: View
 ) -> Sums:
-    if a.shape[-1] * a.dtype.itemsize % 4:  # the tile reads whole groups of four bytes
+    if not same(a.shape[-1] * a.dtype.itemsize % 4, 0):  # the tile reads whole groups of four bytes
         a = copied(builder, a, slack=3)
     rows, one = _rows(builder, a, a.shape), gemm.Batches()
     launch = partial(
@@ -48,7 +49,7 @@ def _product(builder: Builder, a: View, b: View, shape: Shape) -> Sums:
         b = packed_along(builder, b, -1)
     batches, order = gemm.Batches(), list(range(len(shape)))
     a = packed_along(builder, a, -1).broadcast((*shape[:-1], a.shape[-1]))
-    if math.prod(b.shape[:-2]) > 1:
+    if not same(math.prod(b.shape[:-2]), 1):
         # Axes along which `b` repeats count as rows, so that each matrix is packed only once.
         stack = (1,) * (len(shape) - b.rank) + b.shape[:-2]
         order[:-2] = sorted(order[:-2], key=lambda axis: stack[axis] != shape[axis])

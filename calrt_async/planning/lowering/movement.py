@@ -1,4 +1,4 @@
-"""Operators that copy elements about: joins, borders, gathers and resizing."""
+"""Operators that copy elements about: joins, borders and gathers."""
 
 import math
 from itertools import chain
@@ -6,32 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from calrt_async.core.dtypes import FLOAT32, INT64
+from calrt_async.core.open_sizes import nominal
 from calrt_async.core.tensors import TensorType
-from calrt_async.kernels.loader import KernelName
 from calrt_async.ops.layout import BlockShuffle, Concat, DepthToSpace, SpaceToDepth, Tile
-from calrt_async.ops.resize import Resize, Sampling, Upsample, shrinking_first
 from calrt_async.ops.slicing import Gather, Pad
 from calrt_async.planning.builder import Builder
-from calrt_async.planning.lowering.copies import copy, dense, padded, reshaped
-from calrt_async.planning.lowering.lookup import Declared, lowers
+from calrt_async.planning.lowering.copies import copy, dense, filled, padded, reshaped
+from calrt_async.planning.lowering.lookup import lowers
 from calrt_async.planning.lowering.sweep import sweep
-from calrt_async.planning.strides import View, channels_last, coalesce
+from calrt_async.planning.strides import View
 
 _GATHER = ("movement.gather",)
-_MAX_RESAMPLING_TAPS = 8
-_MAX_TABLE_TAPS = 1 << 17  # a plan keeps its tables, at 12 bytes a tap; numpy makes them in parts
-
-
-def _fill(builder: Builder, out: View, x: View) -> View:
-    """Copy `x` into `out`, each of whose axes is a run of the axes of `x`."""
-    copy(builder, reshaped(builder, out, x.shape), x)
-    return out
 
 
 @lowers(Concat)
 def _concat(builder: Builder, op: Concat, result: TensorType, *parts: View) -> View:
-    out = builder.empty(result.dtype, result.shape, max(parts, key=lambda x: x.size).order())
+    out = builder.empty(
+        result.dtype, result.shape, max(parts, key=lambda x: nominal(x.size)).order()
+    )
     start = 0
     for part in parts:
         copy(builder, out.narrowed(op.axis, start, part.shape[op.axis]), part)
@@ -43,20 +35,20 @@ def _concat(builder: Builder, op: Concat, result: TensorType, *parts: View) -> V
 def _tile(builder: Builder, _op: Tile, result: TensorType, x: View, _repeats: View) -> View:
     shape = chain(*[(whole // n, n) for whole, n in zip(result.shape, x.shape, strict=True)])
     repeated = x.view(tuple(shape), tuple(chain(*[(0, stride) for stride in x.strides])))
-    return _fill(builder, builder.empty(x.dtype, result.shape, x.order()), repeated)
+    return filled(builder, builder.empty(x.dtype, result.shape, x.order()), repeated)
 
 
 @lowers(DepthToSpace, SpaceToDepth)
 def _shuffle(builder: Builder, op: BlockShuffle, result: TensorType, x: View) -> View:
     split, order = op.as_transpose(x.shape)
     out = builder.empty(x.dtype, result.shape, x.order())
-    return _fill(builder, out, reshaped(builder, x, split).transposed(order))
+    return filled(builder, out, reshaped(builder, x, split).transposed(order))
 
 
 @lowers(Pad)
 def _pad(builder: Builder, op: Pad, result: TensorType, x: View, *settings: Any) -> View | None:
     widths = op.widths(x, *settings)
-    if min(chain(*widths), default=0) < 0 or not x.size:
+    if any(width < 0 for width in chain(*widths)) or not x.size:
         return None
     if op.mode == "constant":
         value = settings[1] if len(settings) > 1 else None
@@ -107,69 +99,5 @@ def _gather(
         (outer, indices.size, inner), (out.address, indices.address, data.address),
         (to, (0, indices.strides[0], 0), (data.strides[0], 0, item)),
         nbytes=2 * out.nbytes, settings=(count, data.strides[1], indices.dtype.itemsize),
-    )  # fmt: skip
-    return out
-
-
-def _resize_kernels(op: Resize | Upsample, x: Declared, *_: Declared | None) -> list[KernelName]:
-    least = {"nearest": 1, "cubic": 4}.get(op.mode, 2)
-    most = _MAX_RESAMPLING_TAPS if least > 1 and isinstance(op, Resize) and op.antialias else least
-    counts = range(least, most + 1, 2) if x.dtype == FLOAT32 else ()
-    return [("movement.resample", taps) for taps in counts]
-
-
-@lowers(Resize, Upsample, kernels=_resize_kernels)
-def _resize(
-    builder: Builder, op: Resize, result: TensorType, x: View, *settings: Any
-) -> View | None:
-    samplings = op.samplings(x, *settings)
-    if not x.size or getattr(op, "coordinate_transformation_mode", "") == "tf_crop_and_resize":
-        return None
-    repeats = [_repeats(sampling, n) for sampling, n in zip(samplings, x.shape, strict=True)]
-    if all(repeats):
-        shape, strides = chain(*zip(x.shape, repeats, strict=True)), ((s, 0) for s in x.strides)
-        out = builder.empty(x.dtype, result.shape, x.order())
-        return _fill(builder, out, x.view(tuple(shape), tuple(chain(*strides))))
-    order = channels_last(x.rank) if x.rank > 2 and samplings[1] is None else range(x.rank)
-    changed = {axis: sampling for axis in reversed(order) if (sampling := samplings[axis])}
-    if x.dtype != FLOAT32 or any(
-        s.taps > _MAX_RESAMPLING_TAPS or s.taps * s.size > _MAX_TABLE_TAPS for s in changed.values()
-    ):
-        return None
-    x = dense(builder, x, order)
-    for axis in shrinking_first(changed, x.shape):
-        x = _resample(builder, x, list(order), order.index(axis), changed[axis])
-    return x
-
-
-def _repeats(sampling: Sampling | None, extent: int) -> int:
-    """How often each element is repeated, if that is all that happens along the axis; else 0."""
-    if sampling is None:
-        return 1
-    if sampling.taps > 1 or sampling.size % extent:
-        return 0
-    count = sampling.size // extent
-    return count * all(
-        np.array_equal(indices[:, 0], np.arange(outputs.start, outputs.stop) // count)
-        for outputs, indices, *_ in sampling.tables()
-    )
-
-
-def _resample(
-    builder: Builder, x: View, order: list[int], position: int, sampling: Sampling
-) -> View:
-    axis, size, taps = order[position], sampling.size, sampling.taps
-    table = sampling.table(0, size)
-    out = builder.empty(FLOAT32, (*x.shape[:axis], size, *x.shape[axis + 1 :]), order)
-    inner = math.prod([x.shape[i] for i in order[position + 1 :]])
-    offsets = builder.constant(table.indices.astype(INT64) * 4 * inner)
-    weights = builder.constant(table.weights.astype(FLOAT32))
-    outer, (to, source) = coalesce(x.shape, [out.strides, x.strides], order[:position])
-    fixed = [0] * len(outer)
-    sweep(
-        builder, "resize", builder.kernels["movement.resample", taps], (*outer, size, inner),
-        (out.address, offsets.address, weights.address, x.address),
-        ((*to, 4 * inner, 4), (*fixed, 8 * taps, 0), (*fixed, 4 * taps, 0), (*source, 0, 4)),
-        flops=2 * taps * out.size, nbytes=out.nbytes + x.nbytes,
     )  # fmt: skip
     return out

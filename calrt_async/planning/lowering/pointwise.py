@@ -11,6 +11,7 @@ from calrt_async.compiler import formulas
 from calrt_async.compiler.internal_ops import Fused
 from calrt_async.core import limits
 from calrt_async.core.dtypes import FLOAT32
+from calrt_async.core.open_sizes import nominal, same
 from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
 from calrt_async.kernels.formula import MAX_OPERANDS, Role
@@ -64,7 +65,7 @@ def fused(builder: Builder, op: Fused, inputs: Sequence[Any]) -> View:
     for x, dtype in zip(types, op.dtypes, strict=True):
         if x.dtype != dtype:
             raise ModelError(f"an input is {x.dtype}, but the model declares {dtype}")
-    shape = broadcast(*[x.shape for x in types])
+    shape = broadcast(*[x.shape for x in types if x.shape] or [()])
     if op.producer is not None:
         first = types[0]
         lowered = try_kernels(builder, op.producer, inputs[: op.arity], [first])
@@ -77,10 +78,11 @@ def fused(builder: Builder, op: Fused, inputs: Sequence[Any]) -> View:
     return evaluate(builder, op, operands, shape)
 
 
-def as_formula(op: Operator, inputs: Sequence[Any], last: np.ndarray | None) -> Fused | None:
+def as_formula(op: Operator, inputs: Sequence[Any], last: Any) -> Fused | None:
     """One element-wise operator by itself. `last` is its last input, if that is known."""
     dtypes = tuple([x.dtype for x in inputs if x is not None])
-    exponent = last.item() if type(op) is Pow and last is not None and last.size == 1 else None
+    is_power = type(op) is Pow and isinstance(last, np.ndarray) and last.size == 1
+    exponent = last.item() if is_power else None
     expression = formulas.expression(op, dtypes, exponent)
     if expression is None or len(dtypes) > MAX_OPERANDS:
         return None
@@ -114,7 +116,7 @@ def evaluate(builder: Builder, op: Fused, operands: Sequence[View], shape: Shape
         return builder.empty(op.result, shape)
     order = max(operands, key=_stored_size).broadcast(shape).order()
     out = builder.empty(op.result, shape, order)
-    inner = next((axis for axis in reversed(order) if shape[axis] > 1), None)
+    inner = next((axis for axis in reversed(order) if not same(shape[axis], 1)), None)
     values = [out, *[_readable(builder, x, shape, inner, order) for x in operands]]
     builder.may_overwrite(out, values[1:])
     extents, strides = coalesce(shape, [x.strides for x in values], order)
@@ -132,9 +134,12 @@ def stored(builder: Builder, sums: Sums, shape: Shape) -> View:
 def finish(builder: Builder, sums: Sums, shape: Shape, op: Fused, operands: Sequence[View]) -> View:
     """Launch `sums` with a formula whose first operand they are."""
     *row_axes, column_axis = sums.order
-    inner = column_axis if shape[column_axis] > 1 else None
+    inner = None if same(shape[column_axis], 1) else column_axis
     words, readable = [0, 0, 0], []  # the sums have no address yet
-    for operand in operands:
+    for operand, role in zip(operands, op.roles[1:], strict=True):
+        if role == "scalar":
+            words += (operand.address, 0, 0)
+            continue
         readable.append(x := _readable(builder, operand, shape, inner, sums.order))
         extents, (steps,) = coalesce(shape, [x.strides], row_axes)
         if len(extents) > 1:  # its rows are not evenly spaced, so it takes a pass of its own
@@ -148,7 +153,13 @@ def finish(builder: Builder, sums: Sums, shape: Shape, op: Fused, operands: Sequ
 
 
 def _stored_size(x: View) -> int:
-    return math.prod([extent for extent, stride in zip(x.shape, x.strides, strict=True) if stride])
+    return math.prod(map(nominal, _stored_shape(x)))
+
+
+def _stored_shape(x: View) -> Shape:
+    return tuple(
+        [1 if same(stride, 0) else n for n, stride in zip(x.shape, x.strides, strict=True)]
+    )
 
 
 def _readable(
@@ -156,10 +167,10 @@ def _readable(
 ) -> View:
     """`x` broadcast to `shape`, and either contiguous or constant along the axis `inner`."""
     spread = x.broadcast(shape)
-    if inner is None or spread.strides[inner] in (0, x.dtype.itemsize):
+    if inner is None or spread.has_packed(inner) or same(spread.strides[inner], 0):
         return spread
-    kept = tuple([n if stride else 1 for n, stride in zip(shape, spread.strides, strict=True)])
-    return dense(builder, spread.view(kept, spread.strides), order).broadcast(shape)
+    kept = spread.view(_stored_shape(spread), spread.strides)
+    return dense(builder, kept, order).broadcast(shape)
 
 
 @cache

@@ -4,10 +4,13 @@ import numpy as np
 
 from calrt_async.compiler.internal_ops import Recur
 from calrt_async.core.dtypes import FLOAT32
+from calrt_async.core.open_sizes import deferred
+from calrt_async.core.tape import pinned
 from calrt_async.core.tensors import TensorType
 from calrt_async.kernels.records import RecurrenceRecord
 from calrt_async.kernels.target import target
 from calrt_async.planning.builder import Builder
+from calrt_async.planning.costs import count_tasks, nanoseconds
 from calrt_async.planning.lowering.copies import copy, dense
 from calrt_async.planning.lowering.gemm import FLOAT_TILE
 from calrt_async.planning.lowering.lookup import lowers
@@ -40,13 +43,14 @@ def _recur(
     hidden = state(first)
     extra = extra if extra and op.cell == "GRU" else state(extra)
     flops = 2 * batch * op.size * columns
-    chunk = max(int(_STEP_NS / builder.nanoseconds(flops, weights.nbytes)), 1)
-    parts = builder.tasks(flops * steps, 0, each_core=1)
-    block = min(block_size(batch, parts, target().tile_rows), _MAX_BATCH_BLOCK)
+    chunk, block = _chunk(flops, weights.nbytes), _batch_block(flops * steps, batch)
+    chunks = pinned(ceil_div(steps, chunk))
     direction, function = -1 if op.reverse else 1, builder.kernels["recurrent.recur", op.cell]
     gates_step, y_step = 4 * batch * columns, 4 * batch * op.size
-    for done in range(0, steps, chunk):
-        at, count = steps - 1 - done if op.reverse else done, min(chunk, steps - done)
+    for index in range(chunks):
+        done = index * chunk
+        at = steps - 1 - done if op.reverse else done
+        count = chunk if index + 1 < chunks else steps - done
         record = RecurrenceRecord(
             tile=builder.kernels[FLOAT_TILE], weights=weights.address,
             gates=gates.address + at * gates_step, gates_step=direction * gates_step,
@@ -57,3 +61,15 @@ def _recur(
         tasks = ceil_div(batch, block)
         builder.add("recurrent", function, tasks, record, flops * count, weights.nbytes * count)
     return [y, hidden, extra]
+
+
+@deferred
+def _chunk(flops: int, nbytes: int) -> int:
+    """How many time steps of this cost go into one step of the plan."""
+    return max(int(_STEP_NS / nanoseconds(flops, nbytes)), 1)
+
+
+@deferred
+def _batch_block(flops: int, batch: int) -> int:
+    parts = count_tasks(flops, 0, each_core=1)
+    return min(block_size(batch, parts, target().tile_rows), _MAX_BATCH_BLOCK)

@@ -9,6 +9,7 @@ import numpy as np
 from calrt_async.compiler.formulas import apply
 from calrt_async.compiler.internal_ops import Fused
 from calrt_async.core.dtypes import FLOAT32
+from calrt_async.core.open_sizes import deferred, same
 from calrt_async.core.tensors import TensorType
 from calrt_async.kernels.loader import KernelName
 from calrt_async.kernels.records import float_bits
@@ -28,6 +29,7 @@ from calrt_async.planning.lowering.copies import dense, packed_along, reshaped
 from calrt_async.planning.lowering.lookup import Declared, lowers
 from calrt_async.planning.lowering.pointwise import evaluate, kernel_of, on_floats
 from calrt_async.planning.lowering.sweep import sweep
+from calrt_async.planning.open_arrays import array_from
 from calrt_async.planning.strides import View, coalesce
 
 _KINDS = {
@@ -43,6 +45,7 @@ _TWO_ROUNDS_BYTES = 128 << 10
 _FIRST_ROUND_PARTS = (16, 12, 8, 14, 10, 6, 4, 7, 5, 3, 2)
 """Fixed, so that the order of a sum never depends on the machine."""
 
+_float_bits = deferred(float_bits)
 _SOFTMAX = ("rows.softmax",)
 _SQUARED_DEVIATION = on_floats(lambda x, mean: (x - mean) * (x - mean), "tensor", "tensor")
 _FACTOR = on_floats(lambda v, floor, s: s / apply("sqrt", v + floor), "tensor", "scalar", "tensor")
@@ -67,8 +70,8 @@ def _reduction(builder: Builder, op: Any, result: TensorType, x: View, *axes: Vi
 
 def reduced(builder: Builder, x: View, axes: Collection[int], kind: str) -> View:
     """The axes stay, with size 1. Each run of them that is contiguous in memory takes a step."""
-    order = [axis for axis in x.order() if x.shape[axis] > 1]
-    full_order = [axis for axis in range(x.rank) if x.shape[axis] == 1] + order
+    order = [axis for axis in x.order() if not same(x.shape[axis], 1)]
+    full_order = [axis for axis in range(x.rank) if axis not in order] + order
     x, total = dense(builder, x, full_order), math.prod([x.shape[axis] for axis in axes])
     while positions := [i for i, axis in enumerate(order) if axis in axes]:
         start = end = positions[-1] + 1
@@ -81,8 +84,10 @@ def reduced(builder: Builder, x: View, axes: Collection[int], kind: str) -> View
         shape = tuple([1 if axis in order[start:end] else n for axis, n in enumerate(x.shape)])
         divisor = total if kind == "mean" and start == positions[0] else 1  # once, at the end
         # A long reduction goes in two rounds, so that threads can share the first.
-        parts = next((n for n in _FIRST_ROUND_PARTS if count % n == 0 and count >= 16 * n), 1)
-        if parts > 1 and 4 * count * inner >= _TWO_ROUNDS_BYTES:
+        # One of open length always does, though its second round may have one part to add up.
+        parts = _parts_of(count)
+        parts = 1 if same(parts, 1) else _if_long(parts, 4 * count * inner)
+        if not same(parts, 1):
             partial = builder.empty(FLOAT32, (outer, parts, inner))
             _reduce(builder, partial, x, (outer * parts, count // parts, inner), kind, 1)
             x, count = partial, parts
@@ -93,6 +98,16 @@ def reduced(builder: Builder, x: View, axes: Collection[int], kind: str) -> View
     return x
 
 
+@deferred
+def _parts_of(count: int) -> int:
+    return next((n for n in _FIRST_ROUND_PARTS if count % n == 0 and count >= 16 * n), 1)
+
+
+@deferred
+def _if_long(parts: int, nbytes: int) -> int:
+    return parts if nbytes >= _TWO_ROUNDS_BYTES else 1
+
+
 def _reduce(
     builder: Builder, out: View, x: View, extents: tuple[int, int, int], kind: str, divisor: int
 ) -> None:
@@ -101,13 +116,13 @@ def _reduce(
     walk: Sequence[int] = extents
     name, whole = "rows.reduce_down", "rows"
     strides: Sequence[Sequence[int]] = ((4 * inner, 0, 4), (4 * count * inner, 4 * inner, 4))
-    if inner == 1:
+    if same(inner, 1):
         name, whole, walk = "rows.reduce_along", "columns", (outer, count)
         strides = ((4, 0), (4 * count, 4))
     size, function = outer * count * inner, builder.kernels[name, _OPERATIONS[kind]]
     sweep(
         builder, "reduce", function, walk, (out.address, x.address), strides,
-        flops=size, nbytes=4 * size, settings=(float_bits(divisor),), whole=whole,
+        flops=size, nbytes=4 * size, settings=(_float_bits(divisor),), whole=whole,
     )  # fmt: skip
 
 
@@ -180,8 +195,12 @@ def _spelled_out(builder: Builder, x: View, row: tuple[int, ...]) -> View:
     if x.shape == row:
         return dense(builder, x)
     if x.value is not None and x.size == 1 and math.prod(row) <= 1 << 14:
-        return builder.constant(np.full(row, x.value.item(), FLOAT32))
+        return builder.constant(array_from(row, _repeated, x.value, row))
     return dense(builder, x.view(x.shape[-len(row) :], x.strides[-len(row) :]).broadcast(row))
+
+
+def _repeated(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return np.full(shape, x.item(), FLOAT32)
 
 
 def _formula(builder: Builder, formula: Fused, *operands: View) -> View:

@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from calrt_async.core.open_sizes import deferred
 from calrt_async.kernels.records import SweepRecord
 from calrt_async.planning.builder import Builder
+from calrt_async.planning.costs import count_tasks
 
 SWEEP = ("sweep.sweep",)
 
@@ -42,20 +45,11 @@ def sweep(
     missing = max(2 - len(extents), 0)
     *outer, rows, columns = (1,) * missing + tuple(extents)
     strides = [[0] * missing + list(own) for own in strides] if missing else strides
-    tasks, stacked = builder.tasks(flops, nbytes, each_core=4), math.prod(outer)
-    row_block, column_block = rows, columns
-    if tasks > 1 and stacked % tasks:
-        parts = ceil_div(tasks, math.gcd(tasks, stacked)) if stacked < 4 * tasks else 1
-        if whole != "rows":
-            row_block = block_size(rows, parts, _ROW_GRAIN if rows >= 4 * _ROW_GRAIN * parts else 1)
-        if whole != "columns":
-            column_block = block_size(columns, parts // ceil_div(rows, row_block), _COLUMN_GRAIN)
-    blocks = stacked * ceil_div(rows, row_block) * ceil_div(columns, column_block)
-    tasks, count = min(tasks, blocks), len(addresses) + len(settings)
-
+    cut = _cut(math.prod(outer), rows, columns, flops, nbytes, whole)
     header = SweepRecord(
-        block=block, operand_count=count, outer_rank=len(outer), rows=rows, columns=columns,
-        row_block=row_block, column_block=column_block, blocks=blocks, tasks=tasks,
+        block=block, operand_count=len(addresses) + len(settings), outer_rank=len(outer),
+        rows=rows, columns=columns, row_block=cut.rows, column_block=cut.columns,
+        blocks=cut.blocks, tasks=cut.tasks,
     )  # fmt: skip
     record = list(header)
     for address, own in zip(addresses, strides, strict=True):
@@ -64,4 +58,27 @@ def sweep(
         record += (setting, 0, 0)
     for axis, extent in enumerate(outer):
         record += (extent, *[own[axis] for own in strides], *[0] * len(settings))
-    builder.add(kind, builder.kernels[SWEEP], tasks, record, flops, nbytes)
+    builder.add(kind, builder.kernels[SWEEP], cut.tasks, record, flops, nbytes)
+
+
+class _Cut(NamedTuple):
+    rows: int
+    columns: int
+    blocks: int
+    tasks: int
+
+
+@deferred
+def _cut(stacked: int, rows: int, columns: int, flops: int, nbytes: int, whole: str) -> _Cut:
+    """A block's rows and columns, and how many blocks and tasks there are."""
+    if not stacked * rows * columns:  # as a border of open width may be
+        return _Cut(rows, columns, 0, 0)
+    tasks, row_block, column_block = count_tasks(flops, nbytes, each_core=4), rows, columns
+    if tasks > 1 and stacked % tasks:
+        parts = ceil_div(tasks, math.gcd(tasks, stacked)) if stacked < 4 * tasks else 1
+        if whole != "rows":
+            row_block = block_size(rows, parts, _ROW_GRAIN if rows >= 4 * _ROW_GRAIN * parts else 1)
+        if whole != "columns":
+            column_block = block_size(columns, parts // ceil_div(rows, row_block), _COLUMN_GRAIN)
+    blocks = stacked * ceil_div(rows, row_block) * ceil_div(columns, column_block)
+    return _Cut(row_block, column_block, blocks, min(tasks, blocks))

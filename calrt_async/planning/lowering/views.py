@@ -30,11 +30,12 @@ def _expand(_builder: Builder, _op: Expand, result: TensorType, x: View, _shape:
 
 @lowers(Slice)
 def _slice(builder: Builder, op: Slice, result: TensorType, x: View, *bounds: View) -> View:
-    pairs = list(zip(op.ranges(x, *bounds), x.strides, strict=True))
+    spans = op.spans(x, *bounds)
+    pairs = list(zip(spans, x.strides, strict=True))
     strides = tuple([kept.step * stride for kept, stride in pairs])
     y = x.view(result.shape, strides, sum([kept.start * stride for kept, stride in pairs]))
     # Later calls reach into a value by unsigned offsets, so a reversed view must not get to them.
-    return copied(builder, y) if min(strides, default=0) < 0 else y
+    return copied(builder, y) if any(kept.step < 0 for kept in spans) else y
 
 
 @lowers(Split)

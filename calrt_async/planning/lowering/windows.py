@@ -9,16 +9,20 @@ import numpy as np
 
 from calrt_async.compiler.internal_ops import Fused
 from calrt_async.core.dtypes import FLOAT32
-from calrt_async.core.tensors import TensorType
+from calrt_async.core.open_sizes import deferred
+from calrt_async.core.tape import later, pinned
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.kernels.loader import KernelName
 from calrt_async.kernels.records import SLIDE_CHANNELS, SlideRecord
 from calrt_async.ops.pooling import AveragePool, MaxPool
 from calrt_async.ops.reductions import lowest
 from calrt_async.ops.window import Window, Windowed
 from calrt_async.planning.builder import Builder
+from calrt_async.planning.costs import count_tasks
 from calrt_async.planning.lowering.copies import packed_along
 from calrt_async.planning.lowering.lookup import Declared, Sums, lowers
 from calrt_async.planning.lowering.pointwise import finish, kernel_of, on_floats, plain
+from calrt_async.planning.open_arrays import array_from
 from calrt_async.planning.strides import View, channels_last
 
 _LONGEST_SPAN = 7
@@ -59,11 +63,17 @@ def _average_pool(builder: Builder, op: AveragePool, result: TensorType, x: View
     if x.dtype != FLOAT32 or x.rank > 4 or x.shape[1] > SLIDE_CHANNELS:
         return None
     window = op.window(x)
-    counts = [own[:1] if own.min() == own.max() else own for own in op.counts(window, x.shape[2:])]
-    areas = reduce(np.multiply.outer, [own.astype(FLOAT32) for own in counts])
-    areas = areas if areas.size == 1 else np.broadcast_to(areas, window.output)
+    areas = later(_areas, op, window, x.shape[2:])
+    areas = array_from(window.output if pinned(later(np.ndim, areas)) else (), np.asarray, areas)
     sums = slide(builder, "sum", op, x, window)
     return finish(builder, sums, result.shape, _MEAN, [builder.constant(areas)])
+
+
+def _areas(op: AveragePool, window: Window, extents: Shape) -> np.ndarray:
+    """The divisor of each output, or one for them all."""
+    counts = [own[:1] if own.min() == own.max() else own for own in op.counts(window, extents)]
+    areas = reduce(np.multiply.outer, [own.astype(FLOAT32) for own in counts])
+    return areas.reshape(()) if areas.size == 1 else np.broadcast_to(areas, window.output)
 
 
 def slide(
@@ -81,12 +91,13 @@ def slide(
     if weights is None:  # Exports pool a whole map with a window far larger than it.
         sizes = tuple(map(_taps_in_reach, sizes, extents, pads, dilations))
     channels, out_rows = x.shape[1], x.shape[0] * output[0]
-    padding = builder.constant(np.full(channels, lowest(x.dtype) if kind == "max" else 0, x.dtype))
+    border = lowest(x.dtype) if kind == "max" else 0
+    padding = builder.constant(array_from((channels,), np.full, channels, border, x.dtype))
     size = out_rows * output[1] * channels
     flops, nbytes = 2 * size * math.prod(sizes), x.nbytes + size * x.dtype.itemsize
 
     def launch(finish: int, operands: Sequence[int]) -> None:
-        tasks = min(builder.tasks(2 * flops, nbytes, each_core=4), out_rows)
+        tasks = _tasks(flops, nbytes, out_rows)
         record = SlideRecord(
             finish=finish, weights=weights.address if weights else 0, padding=padding.address,
             x=x.address, height=extents[0], width=extents[1], channels=channels,
@@ -101,6 +112,12 @@ def slide(
     return Sums(channels_last(x.rank), FLOAT32, launch)
 
 
+@deferred
+def _tasks(flops: int, nbytes: int, rows: int) -> int:
+    return min(count_tasks(2 * flops, nbytes, each_core=4), rows)
+
+
+@deferred
 def _taps_in_reach(taps: int, extent: int, pad: int, dilation: int) -> int:
     if taps <= _LONGEST_SPAN:  # the kernel has them unrolled
         return taps

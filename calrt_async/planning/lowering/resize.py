@@ -1,0 +1,121 @@
+"""Resizing: a copy where pixels are only repeated, or else one weighted pass for each axis."""
+
+import math
+from collections.abc import Sequence
+from itertools import chain
+from operator import getitem
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from calrt_async.core.dtypes import FLOAT32, INT64
+from calrt_async.core.tape import later, pinned
+from calrt_async.core.tensors import Shape, TensorType
+from calrt_async.kernels.loader import KernelName
+from calrt_async.ops.resize import Resize, Sampling, Table, Upsample, shrinking_first
+from calrt_async.planning.builder import Builder
+from calrt_async.planning.lowering.copies import dense, filled
+from calrt_async.planning.lowering.lookup import Declared, lowers
+from calrt_async.planning.lowering.sweep import sweep
+from calrt_async.planning.open_arrays import array_from
+from calrt_async.planning.strides import View, channels_last, coalesce
+
+_MAX_TAPS = 8
+_MAX_TABLE_TAPS = 1 << 17  # a plan keeps its tables, at 12 bytes a tap; numpy makes them in parts
+
+
+class _Method(NamedTuple):
+    """With neither of the two, numpy has to do it."""
+
+    repeats: Sequence[int] = ()
+    """How often each element is repeated along each axis."""
+    passes: Sequence[tuple[int, int]] = ()
+    """Each axis that is resampled, and its taps."""
+    is_channels_last: bool = False
+
+
+def _kernels(op: Resize | Upsample, x: Declared, *_: Declared | None) -> list[KernelName]:
+    least = {"nearest": 1, "cubic": 4}.get(op.mode, 2)
+    most = _MAX_TAPS if least > 1 and isinstance(op, Resize) and op.antialias else least
+    counts = range(least, most + 1, 2) if x.dtype == FLOAT32 else ()
+    return [("movement.resample", taps) for taps in counts]
+
+
+@lowers(Resize, Upsample, kernels=_kernels)
+def _resize(
+    builder: Builder, op: Resize, result: TensorType, x: View, *settings: Any
+) -> View | None:
+    if not x.size or getattr(op, "coordinate_transformation_mode", "") == "tf_crop_and_resize":
+        return None
+    samplings = later(op.samplings, x, *settings)
+    method = pinned(later(_choose, samplings, x.shape))
+    if method.repeats:
+        shape = chain(*zip(x.shape, method.repeats, strict=True))
+        strides = chain(*[(stride, 0) for stride in x.strides])
+        out = builder.empty(x.dtype, result.shape, x.order())
+        return filled(builder, out, x.view(tuple(shape), tuple(strides)))
+    if x.dtype != FLOAT32 or not method.passes:
+        return None
+    order = channels_last(x.rank) if method.is_channels_last else list(range(x.rank))
+    x = dense(builder, x, order)
+    for axis, taps in method.passes:
+        table = later(_whole_table, later(getitem, samplings, axis))
+        x = _resample(builder, x, order, axis, (result.shape[axis], taps), table)
+    return x
+
+
+def _choose(samplings: Sequence[Sampling | None], shape: Shape) -> _Method:
+    repeats = list(map(_repeats, samplings, shape))
+    if all(repeats):
+        return _Method(repeats)
+    is_channels_last = len(shape) > 2 and samplings[1] is None
+    order = channels_last(len(shape)) if is_channels_last else range(len(shape))
+    changed = {axis: sampling for axis in reversed(order) if (sampling := samplings[axis])}
+    if any(s.taps > _MAX_TAPS or s.taps * s.size > _MAX_TABLE_TAPS for s in changed.values()):
+        return _Method()
+    passes = [(axis, changed[axis].taps) for axis in shrinking_first(changed, shape)]
+    return _Method((), passes, is_channels_last)
+
+
+def _repeats(sampling: Sampling | None, extent: int) -> int:
+    """How often each element is repeated, if that is all that happens along the axis; else 0."""
+    if sampling is None:
+        return 1
+    if sampling.taps > 1 or sampling.size % extent:
+        return 0
+    count = sampling.size // extent
+    return count * all(
+        np.array_equal(indices[:, 0], np.arange(outputs.start, outputs.stop) // count)
+        for outputs, indices, *_ in sampling.tables()
+    )
+
+
+def _resample(
+    builder: Builder, x: View, order: list[int], axis: int, table_shape: Shape, table: Any
+) -> View:
+    position, (size, taps) = order.index(axis), table_shape
+    out = builder.empty(FLOAT32, (*x.shape[:axis], size, *x.shape[axis + 1 :]), order)
+    inner = math.prod([x.shape[i] for i in order[position + 1 :]])
+    offsets = builder.constant(array_from(table_shape, _offsets, table, 4 * inner))
+    weights = builder.constant(array_from(table_shape, _weights, table))
+    outer, (to, source) = coalesce(x.shape, [out.strides, x.strides], order[:position])
+    fixed = [0] * len(outer)
+    sweep(
+        builder, "resize", builder.kernels["movement.resample", taps], (*outer, size, inner),
+        (out.address, offsets.address, weights.address, x.address),
+        ((*to, 4 * inner, 4), (*fixed, 8 * taps, 0), (*fixed, 4 * taps, 0), (*source, 0, 4)),
+        flops=2 * taps * out.size, nbytes=out.nbytes + x.nbytes,
+    )  # fmt: skip
+    return out
+
+
+def _whole_table(sampling: Sampling) -> Table:
+    return sampling.table(0, sampling.size)
+
+
+def _offsets(table: Table, stride: int) -> np.ndarray:
+    return table.indices.astype(INT64) * stride
+
+
+def _weights(table: Table) -> np.ndarray:
+    return table.weights.astype(FLOAT32)
