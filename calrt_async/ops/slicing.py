@@ -1,6 +1,6 @@
 """Operators that cut a part out of a tensor, or put a border around it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -82,8 +82,8 @@ class Slice(Operator):
         steps: np.ndarray | None = None,
     ) -> np.ndarray:
         spans = self.spans(TensorType.of(x), *map(known, (starts, ends, axes, steps)))
-        slices = [span.as_slice() for span in spans]
-        return x[(*slices, ...)]
+        index: tuple[Any, ...] = (*[span.as_slice() for span in spans], ...)
+        return x[index]
 
 
 def _clamped(start: int, stop: int, step: int, extent: int) -> Span:
