@@ -193,6 +193,11 @@ def now(n: Any) -> int:
     return n.now if type(n) is OpenSize else n
 
 
+def settled(n: Any) -> Any:
+    """The plain integer, if the conditions so far leave it no other value."""
+    return n.now if type(n) is OpenSize and n.term.is_settled else n
+
+
 def nominal(n: Any) -> int:
     """A magnitude to rank sizes by, which is alike in every replay."""
     return n.scale * _NOMINAL ** len(n.term.factors) + n.offset if type(n) is OpenSize else n

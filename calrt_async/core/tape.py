@@ -126,6 +126,10 @@ class Term:
         return False
 
     @property
+    def is_settled(self) -> bool:
+        return self.low == self._high
+
+    @property
     def is_narrowed(self) -> bool:
         return self.low > self._surely or self._high < math.inf or bool(self._excluded)
 

@@ -106,6 +106,9 @@ class Plan:
     @property
     def nbytes(self) -> int:
         """About what the plan itself takes."""
-        held = [x for step in self.schedule if isinstance(step, NumpyStep) for x in step.inputs]
-        arrays = sum(x.nbytes for x in held if isinstance(x, np.ndarray) and x.base is None)
-        return self.table.nbytes + self.literals.nbytes + arrays + 256 * len(self.nodes)
+        total = self.table.nbytes + self.literals.nbytes + 256 * len(self.nodes)
+        for step in self.schedule:
+            if type(step) is NumpyStep:
+                arrays = [x for x in step.inputs if isinstance(x, np.ndarray) and x.base is None]
+                total += sum([x.nbytes for x in arrays])
+        return total

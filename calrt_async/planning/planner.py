@@ -20,7 +20,7 @@ from calrt_async.core.tape import Later, Replay, Tape
 from calrt_async.core.tensors import Dimension, TensorType
 from calrt_async.errors import InputError, Interrupted
 from calrt_async.planning.kernel_set import KernelSet
-from calrt_async.planning.open_arrays import OpenArray, array_of, has_items
+from calrt_async.planning.open_arrays import MAX_ITEMS, OpenArray, array_of
 from calrt_async.planning.plan import Plan
 from calrt_async.planning.plan_walk import Groundwork, PlanWalk
 
@@ -76,7 +76,9 @@ class Planner:
 
     def _pattern_of(self, inputs: Sequence[np.ndarray]) -> tuple[Pattern, list[Any]]:
         """Inputs that have one size along one axis, such as a length, share a variable."""
-        pattern, variables, shared = [], list[Any](), dict[tuple[int, int], int]()
+        variables: list[Any] = []
+        shared: dict[tuple[int, int], int] = {}
+        pattern = []
         for index, x in enumerate(inputs):
             if x.dtype.hasobject:
                 name = self._ground.segment.inputs[index]
@@ -85,7 +87,7 @@ class Planner:
                 pattern.append((x.dtype, x.shape, _value_pattern(x, variables)))
                 continue
             shape, fixed = list(x.shape), self._fixed_axes[index]
-            for axis, size in enumerate(shape):
+            for axis, size in enumerate(x.shape):
                 if size >= _LEAST_OPEN and axis not in fixed:
                     if (axis, size) not in shared:
                         shared[axis, size] = ~len(variables)
@@ -119,7 +121,7 @@ class Planner:
 
 def _value_pattern(x: np.ndarray, variables: list[Any]) -> Hashable:
     """A few integers one by one, each as a factor and its variable; other arrays as a whole."""
-    if x.size and not has_items(x.dtype, x.shape):
+    if x.size > MAX_ITEMS or (x.size and x.dtype.kind not in "iub"):
         variables.append(np.array(x))
         return ~(len(variables) - 1)
     items: list[tuple[int, int | None]] = []
