@@ -178,7 +178,7 @@ class Program:
         return plan
 
     def rehearse(self) -> None:
-        """Plan once, so that kernels compile at load and a model of fixed shapes is checked."""
+        """Plan once: that checks a model of fixed shapes, and leaves any other a template."""
         load_runner()
         first = next(iter(self.staged.stages), None)
         declared = {info.name: info for info in self.inputs}
@@ -194,7 +194,7 @@ class Program:
         except CalrtError as error:
             if is_fixed:
                 raise
-            log.info("the trial plan failed, so the first request will compile: %r", str(error))
+            log.info("the trial plan failed, so the first request plans afresh: %r", str(error))
         else:
             if is_fixed:
                 self._remember(plan_key(first, samples), plan)

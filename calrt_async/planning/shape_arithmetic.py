@@ -56,7 +56,7 @@ def results_of(op: Operator, inputs: Types, always: bool) -> Sequence[TensorType
     """Like `work_out(infer(...))`."""
     if tape_of(inputs) is None:
         return work_out(op, inputs, infer(op, inputs), always)
-    if isinstance(op, ShapeReader):
+    if isinstance(op, ShapeReader) and is_built_in(type(op)):
         return [TensorType.of(array_of(op.read(inputs[0].shape), INT64))]
     results = _infer(op, inputs)
     if results and results[0].value is not None:
