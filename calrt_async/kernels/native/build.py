@@ -39,19 +39,36 @@ def compile_object(name: str, parameters: tuple[Hashable, ...], symbol: str) -> 
         elif not value.is_declaration and not value.name.startswith("llvm."):
             value.linkage = binding.Linkage.internal
 
-    # With the rest private, LLVM sees that nothing raises and drops numba's calls into Python.
     machine = target_machine()
     module.triple, module.data_layout = target().triple, str(machine.target_data)
-    options = binding.PipelineTuningOptions(speed_level=3)
-    # Generators unroll and vectorise where it pays; LLVM's own guesses only slow the compile.
-    options.loop_unrolling = options.loop_interleaving = False
-    options.loop_vectorization = options.slp_vectorization = False
-    passes = binding.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    _optimise(module, machine)
     outside = [f.name for f in module.functions if f.is_declaration and f.name[:5] != "llvm."]
     if outside:
         raise RuntimeError(f"kernel {name} can raise or allocate: it calls {outside}")
     return machine.emit_object(module)
+
+
+def _optimise(module: Any, machine: Any) -> None:
+    """Generators unroll and vectorise for themselves, so a third of LLVM's usual work will do.
+
+    NewGVN must stay out: it drops the flag by which a product and a sum become one instruction.
+    """
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    # With the rest private, LLVM sees that nothing raises and drops numba's calls into Python.
+    passes.add_ipsccp_pass()
+    passes.add_always_inliner_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_jump_threading_pass()
+    passes.add_reassociate_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
 
 
 def _lower(function: Callable[..., int]) -> tuple[Any, str]:
