@@ -10,7 +10,7 @@ import time
 
 from benchmarks import corpus
 
-TIME_TARGET, COLD_SECONDS, MEMORY_TARGET = 2.5, 30, 1.25
+TIME_TARGET, COLD_TARGET, MEMORY_TARGET = 2.5, 10, 1.25
 
 # Each prints its resident KiB after its imports, and its peak after the first result.
 CHILD = """
@@ -64,12 +64,13 @@ def main() -> int:
         print(
             f"{name}: first result {seconds:.2f} s against {peer_seconds:.2f} s, "
             f"ratio {seconds / peer_seconds:.2f} (most {TIME_TARGET}); "
-            f"{cold:.1f} s with no cached kernels (most {COLD_SECONDS})\n"
+            f"{cold:.1f} s with no cached kernels, "
+            f"ratio {cold / peer_seconds:.1f} (most {COLD_TARGET})\n"
             f"{name}: peak {memory:.0f} MiB against {peer_memory:.0f} MiB, "
             f"ratio {memory / peer_memory:.2f} (most {MEMORY_TARGET})",
             flush=True,
         )
-        passed &= seconds <= TIME_TARGET * peer_seconds and cold <= COLD_SECONDS
+        passed &= seconds <= TIME_TARGET * peer_seconds and cold <= COLD_TARGET * peer_seconds
         passed &= memory <= MEMORY_TARGET * peer_memory
     return int(not passed)
 
