@@ -13,7 +13,8 @@ from calrt_async.compiler.stages import HostCall, Segment, Staged
 from calrt_async.core.tensors import ALIGNMENT, TensorType, address_of, aligned_bytes
 from calrt_async.engine.binding import Binding
 from calrt_async.engine.host import run_on_host
-from calrt_async.engine.program import Footprint, Program
+from calrt_async.engine.program import Footprint, Program, plan_key
+from calrt_async.engine.repeat import Repeat, index_error
 from calrt_async.errors import DeviceMemoryError, InputError
 from calrt_async.kernels.table import FINISHED
 from calrt_async.kernels.team import Seat
@@ -65,6 +66,7 @@ class Executor:
         self._fixed_arena, self._keeps_outputs = arena, memory is not None
         self._blocks: dict[int | None, np.ndarray] = {}  # by output index; None for the arena
         self._binding: Binding | None = None
+        self._repeat: Repeat | None = None
         self.held_bytes = self.used_bytes = 0
         """The memory that it keeps between runs, and how much of that the last run needed."""
         self._constants = {n: x.value for n, x in program.constants.items() if x.value is not None}
@@ -91,35 +93,50 @@ class Executor:
         contiguous arrays, whose types must match (InputError) and which must not overlap an input.
         Sequences and strings always stay on the host. `on_step` gets `perf_counter` start and end.
         """
-        program = self._program
-        self._seat, self._on_work, self._on_step = seat, on_work, on_step
+        try:
+            if self._repeat is not None and out is None and on_work is None and on_step is None:
+                outputs = self._repeat.run(self._program.sole_inputs(inputs), seat)
+                if outputs is not None:
+                    return outputs
+            self._seat, self._on_work, self._on_step = seat, on_work, on_step
+            return self._run_afresh(inputs, out)
+        except MemoryError as error:
+            raise DeviceMemoryError(f"the host is out of memory: {error}") from error
+
+    def close(self) -> None:
+        """Give all memory back."""
+        self._binding, self._repeat, self.held_bytes = None, None, 0
+        while self._blocks:
+            self._memory.free(self._blocks.popitem()[1])
+
+    def _run_afresh(self, inputs: Sequence[Any], out: Sequence[np.ndarray] | None) -> list[Any]:
+        program, self._repeat = self._program, None
         self._arena_used = self.used_bytes = 0
         try:
             if program.direct_segment is not None:
-                arrays = program.sole_inputs(inputs)
-                plan = program.plan(program.direct_segment, arrays, seat.raise_if_cancelled)
-                outputs = []
-                for index, y in enumerate(plan.outputs):
-                    outputs.append(self._output(index, y, out))
-                self._run_plan(plan, arrays, outputs)
-                return outputs
+                return self._run_direct(program.direct_segment, program.sole_inputs(inputs), out)
             delivered: dict[int, np.ndarray] = {}
             results = self._run_stages(program.staged, {}, inputs, (out, delivered))
             return [
                 delivered[index] if index in delivered else self._copy_out(index, y, out)
                 for index, y in enumerate(results)
             ]
-        except MemoryError as error:
-            raise DeviceMemoryError(f"the host is out of memory: {error}") from error
         finally:
             self._on_work = self._on_step = None
             self.used_bytes += self._arena_used
 
-    def close(self) -> None:
-        """Give all memory back."""
-        self._binding, self.held_bytes = None, 0
-        while self._blocks:
-            self._memory.free(self._blocks.popitem()[1])
+    def _run_direct(
+        self, segment: Segment, inputs: Sequence[Any], out: Sequence[np.ndarray] | None
+    ) -> list[np.ndarray]:
+        plan = self._program.plan(segment, inputs, self._seat.raise_if_cancelled)
+        outputs = []
+        for index, y in enumerate(plan.outputs):
+            outputs.append(self._output(index, y, out))
+        self._run_plan(plan, inputs, outputs)
+        is_native = len(plan.schedule) == 1 and isinstance(plan.schedule[0], Stretch)
+        if is_native and self._binding and out is None and not self._keeps_outputs:
+            self._repeat = Repeat(segment, plan_key(segment, inputs), self._binding)
+        return outputs
 
     def _block(self, key: int | None, nbytes: int) -> np.ndarray:
         block = self._blocks.get(key)
@@ -255,8 +272,7 @@ class Executor:
             steps = plan.addresses[part.first]
             status = self._seat.run(steps, part.length, binding.regions, plan.nanoseconds)
             if status != FINISHED:
-                node = plan.nodes[part.first + status]
-                raise InputError(f"{node.label}: an index is out of range")
+                raise index_error(plan, part.first + status)
             return
         self._seat.raise_if_cancelled()
         regions = binding.shared + tensors

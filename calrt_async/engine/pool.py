@@ -39,9 +39,8 @@ class ExecutorPool(Generic[ExecutorT]):
 
     def give_back(self, executor: ExecutorT) -> None:
         self._recent_needs.append(executor.used_bytes)
-        self._holds_much |= executor.held_bytes > _ALWAYS_KEPT_BYTES
         self.idle.append(executor)
-        if self._holds_much:
+        if self._holds_much or executor.held_bytes > _ALWAYS_KEPT_BYTES:
             self._trim()
 
     def run(
