@@ -101,7 +101,7 @@ class Model:
     @property
     def queue_full(self) -> bool:
         """Whether `submit` would raise `QueueFullError` now."""
-        return self._queue.size >= self._queue.capacity
+        return len(self._queue.jobs) >= self._queue.capacity
 
     async def infer(self, inputs: Any, *, priority: float = 0) -> Outputs:
         """Run one request, waiting for room if the queue is full. Higher priorities go first.

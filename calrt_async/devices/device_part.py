@@ -26,14 +26,15 @@ class DevicePart:
         self, request: RunningRequest, into: Sequence[DeviceTensor] | None = None
     ) -> Pausing[Any]:
         """Give what the backend gives, unchecked. With `into`, run between device tensors."""
-        hooks, arguments = self._hooks, (self._device.handle, self.configured, request)
+        hooks, device = self._hooks, self._device
         try:
             if hooks.submit is not None:
                 results = yield from self._submit(request, into)
             elif into is None and hooks.infer is not None:
-                results = hooks.infer(*arguments)
+                results = hooks.infer(device.handle, self.configured, request)
             else:
-                results = self._device.require("infer_resident")(*arguments, into)
+                hook = device.require("infer_resident")
+                results = hook(device.handle, self.configured, request, into)
         except Exception:
             yield from _hold_back(request)
             raise

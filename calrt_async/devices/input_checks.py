@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray  # Python cannot cache a look-up in numpy, which has a `__getattr__`.
 
 from calrt_async.core import dtypes, limits
 from calrt_async.core.tensors import Dimension, Shape, TensorInfo
@@ -28,7 +29,7 @@ class InputChecker:
         values = []
         for each in self._inputs:
             x = given[each.name]
-            usual = type(x) is np.ndarray and x.dtype is each.dtype and x.shape == each.last_shape
+            usual = type(x) is ndarray and x.dtype is each.dtype and x.shape == each.last_shape
             values.append(x if usual and x.flags.carray else each.convert(x))
         return values
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy import ndarray
 
 from calrt_async.core.tensors import Shape, TensorInfo, TensorType
 from calrt_async.devices.input_checks import describe, fits
@@ -35,7 +36,7 @@ class OutputChecker:
         named = {}
         for each in self._outputs:
             y = results[each.index]
-            if type(y) is np.ndarray and y.dtype is each.dtype and y.shape == each.last_shape:
+            if type(y) is ndarray and y.dtype is each.dtype and y.shape == each.last_shape:
                 named[each.name] = _owned(y, inputs)
             else:
                 named[each.name] = self._examine(each, y, inputs)

@@ -32,7 +32,10 @@ neither compute nor block before that."""
 
 def snapshot(values: Sequence[Any]) -> list[Any]:
     """Copies of checked inputs, which the caller's later writes do not reach."""
-    return [snapshot(x) if type(x) is list else x if x is None else x.copy() for x in values]
+    copies = []
+    for x in values:
+        copies.append(snapshot(x) if type(x) is list else x if x is None else x.copy())
+    return copies
 
 
 class RunningRequest:

@@ -7,6 +7,7 @@ such calls are collected as `Effects` and made after it has been released.
 from __future__ import annotations
 
 import concurrent.futures
+import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -18,6 +19,7 @@ from calrt_async.core.alarm import Alarm
 from calrt_async.core.interrupts import to_the_end
 from calrt_async.devices.request import Need, Pause, snapshot
 from calrt_async.errors import CalrtError, ClosedError, DeviceError, DeviceLostError, QueueFullError
+from calrt_async.scheduler import relay
 from calrt_async.scheduler.future import Future
 from calrt_async.scheduler.outcomes import Effects, Outcomes
 from calrt_async.scheduler.outputs import Outputs
@@ -26,6 +28,8 @@ from calrt_async.scheduler.runs import Run
 from calrt_async.scheduler.slots import Slots
 from calrt_async.scheduler.stats import Meter
 from calrt_async.scheduler.workers import Worker, WorkerPool
+
+log = logging.getLogger(__name__)
 
 _COUNTED_AT_ONCE = 256
 
@@ -54,13 +58,16 @@ class Dispatcher:
         queue = job.queue
         if queue.closed:  # also before the lock, which a forked child must not take
             raise ClosedError(queue.closed)
-        if not job.copied and (not queue.levels or queue.size < queue.capacity):
+        if not job.copied and len(queue.jobs) < queue.capacity:
             job.inputs, job.copied = snapshot(job.inputs), True
         if queue.batching is not None:
             job.batch_key, job.rows = queue.batching.classify(job.inputs)
         future = job.future = Future(partial(self._withdraw, job))
         try:
-            self._change(self._admit, job, wait)
+            with self.lock:
+                self._admit(job, wait)
+            if queue.all_lost():
+                self.poll()
         except BaseException as error:
             if not isinstance(error, CalrtError):  # Ctrl-C may have come after it was accepted.
                 future.cancel()
@@ -83,7 +90,7 @@ class Dispatcher:
         It ends too soon to be cancelled or moved, so it needs no job, run or future.
         """
         deployment, model = queue.sole, queue.model
-        if deployment is None or queue.levels or queue.closed or not self.workers.idle:
+        if deployment is None or queue.jobs or queue.closed or not self.workers.idle:
             return None
         device = deployment.device
         if device.lost or device.suspensions or self.outcomes.trace is not None:
@@ -120,7 +127,7 @@ class Dispatcher:
         """Cancel all that these queues have waiting or running, with a `ClosedError`."""
 
         def cancel(effects: Effects) -> None:
-            jobs = [job for queue in queues for job in queue]
+            jobs = [job for queue in queues for job in queue.jobs]
             jobs += [job for run in self.runs if run.queue in queues for job in run.waiting]
             for job in jobs:
                 effects.append(partial(job.future._fail, ClosedError(reason), cancelled=True))
@@ -180,9 +187,38 @@ class Dispatcher:
 
     def _proceed(self, run: Run, worker: Worker | None = None) -> None:
         pause = run.proceed(worker)
+        while pause is None and worker is not None and run.queue.jobs and self._carry_on(run):
+            pause = run.proceed(worker)
         if isinstance(run.error, DeviceLostError):
             run.slots.device.device_lost(run.generation)
         self._change(self._set_aside, run, pause)
+
+    def _carry_on(self, run: Run) -> bool:
+        """Deliver a run's result, and give it the next job of its queue, if nothing is to decide.
+
+        So it is while the job would surely get the same slot and worker. Many short requests then
+        pay once for taking those.
+        """
+        queue, slots = run.queue, run.slots
+        if queue.sole is None or run.error is not None or run.jobs[0].buffers is not None:
+            return False
+        with self.lock:
+            has_rival = len(self._backlog) > 1 or self._resumable
+            in_doubt = slots.strikes or slots.device.lost or slots.device.suspensions
+            if has_rival or in_doubt or run.request.cancelled or not queue.jobs:
+                return False
+            (job,) = run.jobs
+            outputs = self.outcomes.complete(job, run)
+            queue.time_used += run.busy  # What was charged ahead now stands for the next job.
+            if (turn := queue.time_used - run.charged) > self._clock:
+                self._clock = turn
+            run.trace = self.outcomes.trace
+            run.take_on([queue.jobs.popleft()])
+        try:
+            job.future._succeed(outputs)
+        except BaseException:  # such as a done callback's `sys.exit`
+            log.exception("a future's done callback failed")
+        return True
 
     def _resume_at(self, deadline: float, run: Run, _settled: object = None) -> None:
         # Never on the thread that settles a backend's future, which may hold the driver's locks.
@@ -190,7 +226,7 @@ class Dispatcher:
 
     # All that follows is called with the lock held.
 
-    def _admit(self, job: Job, wait: bool, effects: Effects) -> None:
+    def _admit(self, job: Job, wait: bool) -> None:
         queue = job.queue
         if queue.closed:
             raise ClosedError(queue.closed)
@@ -199,7 +235,7 @@ class Dispatcher:
             run = Run(queue, slots, [job], self.outcomes.trace)  # There is no line to stand in.
             to_the_end(self._start, run, self.workers.choose())
             return
-        if not wait and (queue.size >= queue.capacity or not job.copied):
+        if not wait and (len(queue.jobs) >= queue.capacity or not job.copied):
             for meter in queue.model.meters:
                 meter.rejected += 1
             raise QueueFullError(
@@ -207,12 +243,12 @@ class Dispatcher:
             )
         self._backlog[queue] = None
         queue.add(job)
-        if queue.all_lost():
-            self._expire(queue, effects)
+        if self.workers.idle:
+            self._dispatch()
 
     def _requeue(self, job: Job, effects: Effects) -> None:
         self._backlog[job.queue] = None
-        job.queue.add(job, first=True)
+        job.queue.add(job)
         if job.queue.all_lost():
             self._expire(job.queue, effects)
 
@@ -227,7 +263,7 @@ class Dispatcher:
         if deadline > time.monotonic():
             self.alarm.set(queue, deadline, self.poll)
             return
-        for job in list(queue):
+        for job in list(queue.jobs):
             _hand_back(job, effects)
             self.outcomes.fail_stranded(job, effects)
             queue.discard(job)
@@ -248,9 +284,9 @@ class Dispatcher:
         if len(queues) > 1:
             queues.sort(key=_time_used)
         for queue in queues:
-            if not queue.levels:
+            if not queue.jobs:
                 del self._backlog[queue]
-            elif slots := queue.free_slots(head := queue.head()):
+            elif slots := queue.free_slots(head := queue.jobs[0]):
                 jobs, patience = queue.batch_for(head)
                 if patience <= 0:
                     return Run(queue, slots, jobs, self.outcomes.trace)
@@ -264,10 +300,10 @@ class Dispatcher:
         queue, order = run.queue, partial(self._proceed, run, worker)
         self.workers.take(worker)
         if run.pause is None:
-            for job in run.jobs if queue.levels else ():
+            for job in run.jobs if queue.jobs else ():
                 queue.discard(job)
             self.runs[run] = None
-            run.slots.take(run.request, run.started)
+            run.slots.take(run, time.perf_counter())
             # Start-time fair queuing: an idle queue joins at the present, with no credit saved.
             self._clock = max(self._clock, queue.time_used)
             run.charged = queue.last_cost
@@ -276,6 +312,7 @@ class Dispatcher:
             self._resumable.pop(run, None)
         run.worker = worker  # No interrupt can come between this line and the next.
         worker.inbox.put(order)
+        relay.workers.announce()
 
     def _set_aside(self, run: Run, pause: Pause | None, effects: Effects) -> None:
         """A run has come to a pause, or to its end."""
@@ -323,12 +360,14 @@ class Dispatcher:
         if run not in self.runs:
             return
         _hand_back(run.jobs[0], effects)  # A job with buffers is never in a batch.
-        run.slots.taken.discard(run.request)
+        run.slots.taken.discard(run)
+        error, run.error = run.error, None  # Its traceback refers back to the run.
         if run.request.cancelled:
-            run.error = None  # Its traceback refers back to the run.
             effects.append(run.drop_work)
+        elif error is None:
+            self.outcomes.of_success(run, effects)
         else:
-            self.outcomes.of_run(run, effects)
+            self.outcomes.of_failure(run, error, effects)
         del self.runs[run]
 
 

@@ -12,6 +12,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from calrt_async.core.interrupts import to_the_end
 from calrt_async.errors import CalrtError
+from calrt_async.scheduler import relay
 from calrt_async.scheduler.loops import Waiter, asyncio_callers, running_loop, running_loop_if_any
 
 log = logging.getLogger(__name__)
@@ -56,19 +57,18 @@ class Future(Generic[T]):
 
     def __await__(self) -> Generator[Any, Any, T]:
         if not self._done:
-            loop = running_loop()
-            waiter, wake = loop.new_waiter()
-            if self._listen(waiter, partial(loop.post, wake)):
-                self._waiters.append(waiter)
-                try:
-                    yield from waiter.__await__()
-                except GeneratorExit:
-                    raise  # The collector may be calling, inside any lock.
-                except BaseException:
-                    self._forget(waiter)
-                    self._waiters.remove(waiter)
-                    self._cancel_unless_awaited()
-                    raise
+            # This takes no lock, since a waiter that never parks does not mind being woken.
+            waiters, waiter = self._waiters, running_loop().new_waiter()
+            waiters.append(waiter)
+            try:
+                if not self._done:
+                    yield from waiter.park()
+            except GeneratorExit:
+                raise  # The collector may be calling, inside any lock.
+            except BaseException:
+                waiters.remove(waiter)
+                self._cancel_unless_awaited()
+                raise
         return self._outcome()
 
     def done(self) -> bool:
@@ -157,16 +157,16 @@ class Future(Generic[T]):
 
     def _abandoned(self) -> bool:
         """Whether every waiter has been cancelled, though none has had its turn to say so."""
-        waiters = self._waiters[:]
+        waiters = [*self._waiters]
         for waiter in waiters:
-            if not waiter.cancelled():
+            if not waiter.is_cancelled:
                 return False
         return bool(waiters)
 
     def _disown(self, error: BaseException) -> None:
         """Fail in a forked child, where the lock's holder and the listeners do not exist."""
         self._lock = threading.Lock()
-        self._listeners = []
+        self._listeners, self._waiters = [], []
         self._fail(error)
 
     def _settle(self, value: Any, error: BaseException | None, cancelled: bool) -> bool:
@@ -178,8 +178,12 @@ class Future(Generic[T]):
             self._done = True
             self._withdraw = None
             listeners, self._listeners = self._listeners, []
-        for _, notify in listeners:
-            notify()
+        try:
+            for _, notify in listeners:  # first, so that a task resumes after its own callbacks
+                notify()
+        finally:
+            for waiter in [*self._waiters]:
+                waiter.loop.post(waiter.wake)
         return True
 
     def _outcome(self) -> T:
@@ -205,6 +209,7 @@ class Future(Generic[T]):
         if not self._listen(gate, gate.release):
             return
         seconds = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+        relay.workers.give_way()
         if not gate.acquire(timeout=seconds) and self._forget(gate):
             raise TimeoutError(f"no result within {timeout} s")
 

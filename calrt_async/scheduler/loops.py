@@ -7,10 +7,12 @@ import sys
 import threading
 import types
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from typing import Any, Protocol
 
 import sniffio
+
+from calrt_async.scheduler import relay
 
 
 class _ThisThread(threading.local):
@@ -22,12 +24,17 @@ _spawned: set[asyncio.Task[None]] = set()  # asyncio itself holds its tasks only
 
 
 class Waiter(Protocol):
-    """A parked task."""
+    """A task that waits for another thread."""
 
-    def __await__(self) -> Generator[Any, Any, Any]: ...
+    loop: "EventLoop"
+    is_cancelled: bool
+    """Whether the task was cancelled, even if it has yet to notice. For any thread."""
 
-    def cancelled(self) -> bool:
-        """Whether the task was cancelled, even if it has yet to notice. For any thread."""
+    def park(self) -> Iterable[Any]:
+        """What the task yields from in order to wait."""
+
+    def wake(self) -> None:
+        """End the wait, if there is one. For `loop.post`."""
 
 
 class EventLoop:
@@ -51,14 +58,21 @@ class EventLoop:
             except RuntimeError:  # The loop has ended, and its tasks with it.
                 self._notified = False
                 self._mail.clear()
+        else:
+            relay.loops.announce()
 
     def _deliver(self) -> None:
         self._notified = False
-        for _ in range(len(self._mail)):
-            self._mail.popleft()()
+        mail = self._mail
+        try:
+            for _ in range(len(mail)):
+                mail.popleft()()
+        except BaseException:  # such as a task's `SystemExit`, after which the loop may run again
+            self._call_from_thread(self._deliver)
+            raise
 
-    def new_waiter(self) -> tuple[Waiter, Callable[[], None]]:
-        """Something to await, and the function that ends the wait from the loop's thread."""
+    def new_waiter(self) -> Waiter:
+        """One for the present task."""
         raise NotImplementedError
 
     def after_new_tasks_start(self, callback: Callable[[], None]) -> None:
@@ -78,6 +92,7 @@ class _AsyncioLoop(EventLoop):
     def __init__(self, native: asyncio.AbstractEventLoop) -> None:
         super().__init__(native, native.call_soon_threadsafe)
         self._deferred: list[Callable[[], None]] = []
+        self._will_spin = False
 
     def after_new_tasks_start(self, callback: Callable[[], None]) -> None:
         if not self._deferred:
@@ -88,9 +103,23 @@ class _AsyncioLoop(EventLoop):
         callbacks, self._deferred = self._deferred, []
         self.native.call_soon(lambda: [callback() for callback in callbacks])
 
-    def new_waiter(self) -> tuple[Waiter, Callable[[], None]]:
-        waiter = self.native.create_future()
-        return waiter, lambda: None if waiter.done() else waiter.set_result(None)
+    def new_waiter(self) -> Waiter:
+        if not self._will_spin:
+            if relay.loops.is_worth_it():
+                self.native.call_soon(self._spin)  # after the tasks that are ready
+                self._will_spin = True
+            else:
+                relay.workers.give_way()
+        return _AsyncioWaiter(self)
+
+    def _spin(self) -> None:
+        self._will_spin = False
+        if not self._notified:
+            try:
+                self._notified = True  # so that nobody wakes a loop that is awake
+                relay.loops.spin(relay.workers, lambda: not self._mail)
+            finally:
+                self._deliver()
 
     @types.coroutine
     def checkpoint(self) -> Generator[None, None, None]:
@@ -103,13 +132,65 @@ class _AsyncioLoop(EventLoop):
         return task.cancel
 
 
+class _AsyncioWaiter:
+    """As much of a future as a task asks for. Unlike asyncio's own, it resumes the task at once.
+
+    The wake-up is a callback of the loop already, so a second would only cost another turn.
+    """
+
+    __slots__ = (
+        "_asyncio_future_blocking",
+        "_context",
+        "_loop",
+        "_message",
+        "_resume",
+        "is_cancelled",
+        "loop",
+    )
+
+    def __init__(self, loop: EventLoop) -> None:
+        self.loop, self._loop = loop, loop.native
+        self._asyncio_future_blocking, self.is_cancelled = True, False
+        self._resume: Callable[[object], None] | None = None
+
+    def park(self) -> Iterable[Any]:
+        return (self,)
+
+    def wake(self) -> None:
+        resume, self._resume = self._resume, None
+        if resume is not None:
+            self._context.run(resume, self)
+
+    # What follows is for the task.
+
+    def add_done_callback(
+        self, resume: Callable[[object], None], *, context: contextvars.Context
+    ) -> None:
+        self._resume, self._context = resume, context
+
+    def cancel(self, msg: object = None) -> bool:
+        resume, self._resume = self._resume, None
+        if resume is None:
+            return False
+        self.is_cancelled, self._message = True, () if msg is None else (msg,)
+        self._loop.call_soon(resume, self, context=self._context)
+        return True
+
+    def done(self) -> bool:
+        return self._resume is None
+
+    def result(self) -> None:
+        if self.is_cancelled:
+            raise asyncio.CancelledError(*self._message)
+
+
 class _TrioLoop(EventLoop):
     def __init__(self, token: Any) -> None:
         super().__init__(token, token.run_sync_soon)
 
-    def new_waiter(self) -> tuple[Waiter, Callable[[], None]]:
-        waiter = _TrioWaiter()
-        return waiter, waiter.wake
+    def new_waiter(self) -> Waiter:
+        relay.workers.give_way()
+        return _TrioWaiter(self)
 
     def checkpoint(self) -> Awaitable[None]:
         import trio
@@ -130,25 +211,24 @@ class _TrioLoop(EventLoop):
 
 
 class _TrioWaiter:
-    def __init__(self) -> None:
+    def __init__(self, loop: EventLoop) -> None:
         import trio
 
+        self.loop, self.is_cancelled = loop, False
         self._lowlevel = trio.lowlevel
-        self._task = trio.lowlevel.current_task()
-        self._cancelled = False
+        self._parked: Any = None
 
-    def __await__(self) -> Generator[Any, Any, Any]:
+    def park(self) -> Iterable[Any]:
+        self._parked = self._lowlevel.current_task()
         return self._lowlevel.wait_task_rescheduled(self._abort).__await__()
 
-    def cancelled(self) -> bool:
-        return self._cancelled
-
     def wake(self) -> None:
-        if not self._cancelled:
-            self._lowlevel.reschedule(self._task)
+        task, self._parked = self._parked, None
+        if task is not None:
+            self._lowlevel.reschedule(task)
 
     def _abort(self, _: object) -> Any:
-        self._cancelled = True
+        self.is_cancelled, self._parked = True, None
         return self._lowlevel.Abort.SUCCEEDED
 
 

@@ -4,11 +4,11 @@ All of it happens under the dispatcher's lock, so whatever calls out is left as 
 """
 
 import logging
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from calrt_async.errors import DeviceError, DeviceLostError
+from calrt_async.scheduler.outputs import Outputs
 from calrt_async.scheduler.queues import Job, Queue
 from calrt_async.scheduler.runs import Run
 from calrt_async.scheduler.slots import MAX_STRIKES, Slots
@@ -28,11 +28,32 @@ class Outcomes:
         self.trace: Trace | None = None
         self._requeue = requeue
 
-    def of_run(self, run: Run, effects: Effects) -> None:
-        error, run.error = run.error, None  # Its traceback refers back to the run.
-        if error is None:
-            self._deliver(run, effects)
-            return
+    def of_success(self, run: Run, effects: Effects) -> None:
+        if run.slots.strikes:
+            self.acquit(run.slots, run.started, effects)
+        for job in run.waiting:
+            # Only now is it sure that the fault lay with those devices, and not with the request.
+            if job.failed_on:
+                for slots, cause in job.failed_on.items():
+                    self.strike(slots, cause, effects)
+            effects.append(partial(job.future._succeed, self.complete(job, run)))
+        if len(run.jobs) > 1:
+            for meter in run.meters:
+                meter.batches += 1
+
+    def complete(self, job: Job, run: Run) -> Outputs:
+        """Count a job's success, and give what its future is to be settled with."""
+        outputs, latency = run.outputs(job), run.ended - job.submitted
+        job.error = None
+        for meter in run.meters:
+            meter.completed += 1
+            meter.latencies.append(latency)
+        if self.trace is not None:
+            queue_us = outputs.timing.queue * 1e6
+            self._record(job, outcome="completed", device=outputs.device, queue_us=queue_us)
+        return outputs
+
+    def of_failure(self, run: Run, error: BaseException, effects: Effects) -> None:
         for job in reversed(run.waiting):
             if len(run.jobs) > 1:
                 # One member may be to blame, so each gets a run, and an outcome, of its own.
@@ -83,29 +104,6 @@ class Outcomes:
     def acquit(self, slots: Slots, started: float, effects: Effects) -> None:
         if slots.acquit(started):
             effects.append(partial(log.warning, "%s is back in its pools", slots.device.name))
-
-    def _deliver(self, run: Run, effects: Effects) -> None:
-        if run.slots.strikes:
-            self.acquit(run.slots, run.started, effects)
-        for job, values in zip(run.jobs, run.results, strict=True):
-            if job not in run.waiting:
-                continue
-            # Only now is it sure that the fault lay with those devices, and not with the request.
-            for slots, cause in job.failed_on.items():
-                self.strike(slots, cause, effects)
-            job.error = None
-            outputs = run.outputs(values, job.submitted)
-            effects.append(partial(job.future._succeed, outputs))
-            latency = time.perf_counter() - job.submitted
-            for meter in run.meters:
-                meter.completed += 1
-                meter.latencies.append(latency)
-            if self.trace is not None:
-                queue_us = outputs.timing.queue * 1e6
-                self._record(job, outcome="completed", device=outputs.device, queue_us=queue_us)
-        if len(run.jobs) > 1:
-            for meter in run.meters:
-                meter.batches += 1
 
     def _record(self, job: Job, **details: object) -> None:
         if (trace := self.trace) is not None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from bisect import bisect_left, insort
+from collections import deque
+from collections.abc import Hashable, Mapping, Sequence
 from operator import attrgetter
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -23,7 +24,8 @@ if TYPE_CHECKING:
     from calrt_async.scheduler.outputs import Outputs
     from calrt_async.scheduler.slots import Slots
 
-_load = attrgetter("load")
+_load, _place = attrgetter("load"), attrgetter("place")
+_arrivals = itertools.count()
 _NOWHERE: Mapping[Slots, str] = MappingProxyType({})
 
 
@@ -90,7 +92,7 @@ class Job:
         "generation",
         "inputs",
         "losses",
-        "priority",
+        "place",
         "queue",
         "rows",
         "submitted",
@@ -103,7 +105,8 @@ class Job:
     def __init__(self, queue: Queue, inputs: Sequence[Any], priority: float) -> None:
         self.queue = queue
         self.inputs = inputs
-        self.priority = priority
+        self.place = -priority, next(_arrivals)
+        """Its place in line, which it also returns to if it is queued again."""
         self.submitted = time.perf_counter()
         self.copied = self.withdrawn = False
         self.buffers: BufferJob | None = None
@@ -139,38 +142,29 @@ class Queue:
         self.time_used = 0.0
         """On the dispatcher's fairness clock. The queue that has used least goes next."""
         self.last_cost = 0.001
-        self.levels: dict[float, OrderedDict[Job, None]] = {}
-        """The jobs of each priority. There is no empty level, and no count to fall out of step."""
-
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.levels.values())) if self.levels else 0
-
-    def __iter__(self) -> Iterator[Job]:
-        for priority in sorted(self.levels, reverse=True):
-            yield from self.levels[priority]
+        self.jobs: deque[Job] = deque()
+        """In the order of their places."""
 
     def __contains__(self, job: Job) -> bool:
-        return job in self.levels.get(job.priority, ())
+        return self._position(job) is not None
 
-    def add(self, job: Job, *, first: bool = False) -> None:
-        level = self.levels.get(job.priority)
-        if level is None:
-            self.levels[job.priority] = OrderedDict.fromkeys((job,))
+    def add(self, job: Job) -> None:
+        jobs = self.jobs
+        if not jobs or jobs[-1].place < job.place:
+            jobs.append(job)
         else:
-            level[job] = None
-            level.move_to_end(job, last=not first)
+            insort(jobs, job, key=_place)
 
     def discard(self, job: Job) -> None:
-        level = self.levels.get(job.priority)
-        if level is not None and job in level:
-            if len(level) == 1:
-                del self.levels[job.priority]
-            else:
-                del level[job]
+        if (position := self._position(job)) is not None:
+            del self.jobs[position]
 
-    def head(self) -> Job:
-        return next(iter(self.levels[max(self.levels)]))
+    def _position(self, job: Job) -> int | None:
+        jobs = self.jobs
+        if jobs and jobs[0] is job:
+            return 0
+        position = bisect_left(jobs, job.place, key=_place)
+        return position if position < len(jobs) and jobs[position] is job else None
 
     def all_lost(self) -> bool:
         for slots in self.pool:  # noqa: SIM110 (a generator costs more, on every request)
@@ -202,7 +196,7 @@ class Queue:
         limit = self.batching.max_rows
         jobs: list[Job] = []
         rows = 0
-        for job in itertools.islice(self, max(self.capacity, limit)):
+        for job in itertools.islice(self.jobs, max(self.capacity, limit)):
             if job.batch_key == head.batch_key:
                 if rows + job.rows > limit:
                     return jobs, 0.0

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, cast
 
 from calrt_async.devices.request import Need, Pause, Pausing, RunningRequest, snapshot
 from calrt_async.errors import CalrtError, DeviceError, Interrupted
-from calrt_async.scheduler.batching import split
+from calrt_async.scheduler.batching import Batching, split
 from calrt_async.scheduler.outputs import Outputs
 
 if TYPE_CHECKING:
+    from calrt_async.devices.buffers.buffer import BufferJob
     from calrt_async.scheduler.queues import Job, Queue
     from calrt_async.scheduler.slots import Slots
     from calrt_async.scheduler.tracing import Trace
@@ -28,12 +28,11 @@ class Run:
     __slots__ = (
         "_held",
         "_paused_at",
-        "_trace",
         "_work",
         "busy",
         "charged",
         "deployment",
-        "duration",
+        "ended",
         "error",
         "generation",
         "jobs",
@@ -44,95 +43,114 @@ class Run:
         "results",
         "slots",
         "started",
+        "trace",
         "waiting",
         "worker",
     )
+    started: float
+    ended: float
 
     def __init__(self, queue: Queue, slots: Slots, jobs: list[Job], trace: Trace | None) -> None:
         self.queue, self.slots = queue, slots
-        self.jobs, self.waiting = jobs, jobs[:]
+        self.deployment, self.trace = queue.pool[slots], trace
         self.meters = (*queue.model.meters, slots.meter)
-        self.request = RunningRequest()
         self.generation = slots.device.generation
         self.worker: Worker | None = None
         self.pause: Pause | None = None
         """What it waits for while it has no worker."""
-        self.started = time.perf_counter()
-        self.duration = 0.0
-        """The time that the backend and the host took."""
-        self.busy = self.charged = 0.0
-        """The time that it has had a worker, and how much its queue has been charged for that."""
-        self.results: Sequence[dict[str, Any]] = ()
+        self.charged = 0.0
+        """How much its queue has been charged for `busy`."""
         self.error: BaseException | None = None
-        self.deployment, self._trace = queue.pool[slots], trace
-        self._work: Pausing[Sequence[dict[str, Any]]] | None = None
-        self._held = self._paused_at = 0.0
+        self._work: Pausing[None] | None = None
+        self._paused_at = 0.0
+        self.take_on(jobs)
+
+    def take_on(self, jobs: list[Job]) -> None:
+        """Get ready for its first jobs, or for the next once those have succeeded."""
+        self.jobs, self.waiting = jobs, [*jobs]
+        self.request = RunningRequest()
+        self.busy = 0.0
+        """The time that they have had a worker."""
+        self.results: dict[Job, dict[str, Any]] = {}
+        self._held = 0.0
 
     def proceed(self, worker: Worker | None) -> Pause | None:
         """Work until the next pause. None means the end, with `results` or `error`."""
-        start = time.perf_counter()
-        work, self._work = self._work or self._run_jobs(), None
-        if self._paused_at:
-            self._held, self._paused_at = self._held + start - self._paused_at, 0.0
-        pause: Pause | None = Need.WORKER
+        start, work = perf_counter(), self._work
+        if work is None:
+            self.started, work = start, self._run_jobs()
+        else:
+            self._work = None
+            if self._paused_at:
+                self._held, self._paused_at = self._held + start - self._paused_at, 0.0
         try:
-            if worker is None:
-                pause = next(work)
-            while worker is not None and pause is Need.WORKER:
+            if worker is not None:
                 self.request.seat = worker.seat
-                pause = next(work)
-        except StopIteration as end:
-            self.results, pause = end.value, None
+            while (pause := next(work, None)) and worker is not None and pause is Need.WORKER:
+                self.request.seat = worker.seat
         except BaseException as error:  # Whatever it is, the thread lives on.
             self.error, pause = self._typed(error), None
-        now = time.perf_counter()
+        now = self.ended = perf_counter()
         if worker is not None:
             self.busy += now - start
-        if pause is None:
-            self.duration = now - self.started - self._held
-        else:
+        if pause is not None:
             self._work = work
             if pause is Need.WORKER or isinstance(pause, float):  # no part of the backend's time
                 self._paused_at = now
-        if self._trace is not None:
-            self._record(self._trace, start if worker else None, now, pause)
+        if self.trace is not None:
+            self._record(self.trace, start if worker else None, now, pause)
         return pause
 
     def drop_work(self) -> None:
         """Let go of what a run that ends in a pause had computed so far."""
         self._work = None
 
-    def outputs(self, values: dict[str, Any], submitted: float) -> Outputs:
+    def outputs(self, job: Job) -> Outputs:
         request = self.request
         transfer = request.transfer_time
-        compute = self.duration - transfer if self.duration > transfer else 0.0
-        device, queue = self.slots.device.name, self.started - submitted
-        return Outputs(values, device, queue, transfer, compute, request.modelled_time)
+        compute = self.ended - self.started - self._held - transfer
+        return Outputs(
+            self.results[job],
+            self.slots.device.name,
+            self.started - job.submitted,
+            transfer,
+            compute if compute > 0.0 else 0.0,
+            request.modelled_time,
+        )
 
-    def _run_jobs(self) -> Pausing[Sequence[dict[str, Any]]]:
-        request, jobs, deployment = self.request, self.jobs, self.deployment
+    def _run_jobs(self) -> Pausing[None]:
+        request, jobs = self.request, self.jobs
         for job in jobs:
             if job.future._abandoned():
                 job.future.cancel()
         if request.cancelled:
             raise Interrupted
-        if self._trace is not None:
-            names = self.queue.model.name, deployment.device.name
-            request.on_step = partial(self._trace._add_step, *names)
-        first, batching = jobs[0], self.queue.batching if len(jobs) > 1 else None
-        if batching is not None:
-            request.inputs = batching.merge([job.inputs for job in jobs])
+        if self.trace is not None:
+            names = self.queue.model.name, self.slots.device.name
+            request.on_step = partial(self.trace._add_step, *names)
+        job = jobs[0]
+        if len(jobs) > 1:
+            yield from self._run_batch()
+        elif job.buffers is not None:
+            yield from self._run_between_buffers(job, job.buffers)
         else:
-            request.inputs = first.inputs if first.copied else snapshot(first.inputs)
-        self.started = time.perf_counter()
-        if first.buffers is None:
-            outputs = yield from deployment.infer(request)
-            return [outputs] if batching is None else split(outputs, [job.rows for job in jobs])
-        if first.generation != self.generation:
-            name = deployment.device.name
+            request.inputs = job.inputs if job.copied else snapshot(job.inputs)
+            self.results[job] = yield from self.deployment.infer(request)
+
+    def _run_batch(self) -> Pausing[None]:
+        jobs, batching = self.jobs, cast("Batching", self.queue.batching)
+        self.request.inputs = batching.merge([job.inputs for job in jobs])
+        self.started = perf_counter()
+        outputs = yield from self.deployment.infer(self.request)
+        self.results = dict(zip(jobs, split(outputs, [job.rows for job in jobs]), strict=True))
+
+    def _run_between_buffers(self, job: Job, buffers: BufferJob) -> Pausing[None]:
+        if job.generation != self.generation:
+            name = self.slots.device.name
             raise DeviceError(f"{name} was reset, which wiped the request's buffers")
-        yield from deployment.infer_resident(request, first.buffers.outputs)
-        return [{}]
+        self.request.inputs = job.inputs
+        yield from self.deployment.infer_resident(self.request, buffers.outputs)
+        self.results[job] = {}
 
     def _typed(self, error: BaseException) -> BaseException:
         if isinstance(error, CalrtError):

@@ -9,7 +9,6 @@ from calrt_async.scheduler.stats import Health, Meter
 
 if TYPE_CHECKING:
     from calrt_async.devices.open_device import OpenDevice
-    from calrt_async.devices.request import RunningRequest
 
 MAX_STRIKES = 3
 """Failures in a row that take a device out of its pools."""
@@ -23,7 +22,8 @@ class Slots:
     def __init__(self, device: OpenDevice) -> None:
         self.device = device
         self.count = device.info.slots or device.threads
-        self.taken: set[RunningRequest] = set()
+        self.taken: set[object] = set()
+        """The runs that hold one."""
         self.last_started = 0.0
         self.meter = Meter()
         self.strikes = 0
@@ -47,8 +47,8 @@ class Slots:
             return True
         return not self.taken and time.perf_counter() >= self._next_probe
 
-    def take(self, request: RunningRequest, now: float) -> None:
-        self.taken.add(request)
+    def take(self, run: object, now: float) -> None:
+        self.taken.add(run)
         self.last_started = now
         if self._out_since is not None and now >= self._next_probe:
             self._probe_delay = min(2 * self._probe_delay, LONGEST_PROBE_DELAY)

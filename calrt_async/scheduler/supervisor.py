@@ -164,11 +164,11 @@ class Supervisor:
                 meter, devices = scope.meter, [scope]
                 runs = [run for run in runs if run.slots is scope]
                 queues = [queue for queue in queues if scope in queue.pool]
-            queued = sum(min(queue.size, queue.capacity) for queue in queues)
+            queued = sum(min(len(queue.jobs), queue.capacity) for queue in queues)
             return meter.read(
                 running=sum(len(run.waiting) for run in runs),
                 queued=queued,
-                waiting=sum(queue.size for queue in queues) - queued,
+                waiting=sum(len(queue.jobs) for queue in queues) - queued,
                 health={slots.device.name: slots.health for slots in devices},
             )
 
@@ -204,7 +204,7 @@ class Supervisor:
         self.dispatcher.poll()  # A batch that is still gathering need wait no longer.
         self.dispatcher.wait_until(
             lambda: (
-                not any(queue.levels for queue in queues)
+                not any(queue.jobs for queue in queues)
                 and not any(
                     run.queue in queues or run.slots is slots for run in self.dispatcher.runs
                 )
@@ -223,7 +223,7 @@ class Supervisor:
         def only_stuck_ones() -> bool:
             queues = [] if slots else [queue for model in self._models for queue in model.queues]
             stuck[:] = runs()
-            return not any(queue.levels for queue in queues) and all(
+            return not any(queue.jobs for queue in queues) and all(
                 run.request.cancelled and isinstance(run.pause, concurrent.futures.Future)
                 for run in stuck
             )
@@ -308,7 +308,7 @@ class Supervisor:
         for model in self._models:
             for queue in model.queues:
                 queue.closed = _FORKED
-            futures += [job.future for queue in model.queues for job in queue]
+            futures += [job.future for queue in model.queues for job in queue.jobs]
         futures += [job.future for run in self.dispatcher.runs for job in run.jobs]
         self.dispatcher.runs.clear()
         for future in futures:

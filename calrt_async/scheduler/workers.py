@@ -6,7 +6,11 @@ import logging
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
+from time import perf_counter
 from typing import TYPE_CHECKING
+
+from calrt_async.core.cpu_budget import available_cpus
+from calrt_async.scheduler import relay
 
 if TYPE_CHECKING:
     from calrt_async.kernels.team import Seat
@@ -26,12 +30,18 @@ class Worker:
         """A plan has started since `assist` did."""
 
     def serve(self) -> None:
-        while (order := self.inbox.get()) is not None:
+        inbox = self.inbox
+        while (order := inbox.get()) is not None:
+            start = perf_counter()
             try:
                 order()
             except BaseException:  # such as a done callback's `sys.exit`
                 log.exception("an exception reached %s", threading.current_thread().name)
             del order  # It holds the request's tensors, which must not outlast it.
+            if perf_counter() - start < relay.SHORT_SECONDS and relay.workers.is_worth_it():
+                relay.workers.spin(relay.loops, inbox.empty)
+            else:
+                relay.loops.give_way()
 
 
 class WorkerPool:
@@ -41,6 +51,7 @@ class WorkerPool:
         self.size = size
         self.idle: list[Worker] = []
         """Without a request. The last was used last, so its cache is the warmest."""
+        self._cpus = available_cpus()
         self._lock = lock
         self._threads: dict[Worker, threading.Thread] = {}
         self.help_wanted = False
@@ -50,11 +61,13 @@ class WorkerPool:
 
     def start(self) -> None:
         """Left until the first load, because the team brings the kernels' imports with it."""
-        from calrt_async.kernels.team import Team
+        from calrt_async.kernels.team import Team, load_count_down
 
         with self._starting:
             if self._threads or self._stopped:
                 return
+            relay.workers.prepare(load_count_down())
+            relay.loops.prepare(load_count_down())
             for index, seat in enumerate(Team(self.size, self._invite).seats):
                 worker = Worker(seat)
                 name = f"calrt-worker-{index}"
@@ -82,6 +95,8 @@ class WorkerPool:
     def take(self, worker: Worker) -> None:
         if worker in self.idle:
             self.idle.remove(worker)
+        if self.size - len(self.idle) >= self._cpus:
+            _stop_spinning()
         if worker.assisting:
             worker.invited = False
             worker.seat.recall()
@@ -98,6 +113,7 @@ class WorkerPool:
             self._send_to_assist(worker)
 
     def _invite(self) -> None:
+        _stop_spinning()
         with self._lock:
             self.help_wanted = True
             for worker in self.idle:
@@ -116,3 +132,8 @@ class WorkerPool:
                 # An invitation may have come while this thread was waiting for the GIL.
                 worker.assisting = worker.invited and self.help_wanted
                 worker.invited = False
+
+
+def _stop_spinning() -> None:
+    relay.workers.stand_down()
+    relay.loops.stand_down()

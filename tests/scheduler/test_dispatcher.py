@@ -107,6 +107,39 @@ async def test_busy_model_cannot_starve_another(gated):
     assert backend.started.index(99) == 1
 
 
+async def test_a_model_that_had_the_worker_to_itself_owes_nothing_to_a_newcomer(gated):
+    runtime, backend = gated(threads=1)
+    first, last = backend.gate(0), backend.gate(9)
+    early, late = await runtime.load(DOUBLE), await runtime.load(DOUBLE)
+    backend.actions[1] = lambda _: time.sleep(0.5)
+    backend.actions[20] = lambda _: time.sleep(0.025)
+    futures = [early.submit(tagged(tag)) for tag in (0, 1, 2, 9, 10)]
+    first.open()
+    last.wait_reached()
+    futures += [late.submit(tagged(20)) for _ in range(12)]
+    last.open()
+    for future in futures:
+        await future
+    assert backend.started[:5] == [0, 1, 2, 9, 20]
+    assert backend.started[-1] == 20
+
+
+async def test_a_request_that_follows_another_on_its_worker_is_one_of_its_own(gated):
+    runtime, backend = gated(threads=1)
+    first, second = backend.gate(1), backend.gate(3)
+    backend.actions[1] = lambda request: setattr(request, "modelled_time", 7.0)
+    model = await runtime.load(DOUBLE)
+    futures = [model.submit(tagged(tag)) for tag in (1, 2, 3, 4)]
+    first.open()
+    second.wait_reached()
+    assert [future.result(0).timing.modelled for future in futures[:2]] == [7.0, None]
+    stats = model.stats()
+    assert (stats.completed, stats.running, stats.queued) == (2, 1, 1)
+    assert futures[2].cancel()
+    assert_answers(await futures[3], 4)
+    assert backend.finished == [1, 2, 4]
+
+
 @pytest.mark.parametrize("brief", [False, True])
 async def test_plugin_that_raises_fails_only_that_request(gated, brief):
     runtime, backend = gated(brief=brief)

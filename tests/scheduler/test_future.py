@@ -1,7 +1,9 @@
 import asyncio
 import concurrent.futures
+import contextlib
 import contextvars
 import pickle
+import sys
 import threading
 
 import anyio
@@ -199,6 +201,50 @@ async def test_asyncios_other_functions_leave_a_request_running(gated):
     assert_answers(await asyncio.wait_for(future, 0), 1)
     assert_answers(await asyncio.wait_for(future, 5), 1)
     assert_answers((await asyncio.gather(future))[0], 1)
+
+
+@pytest.mark.asyncio
+async def test_a_waiting_task_keeps_its_context_and_learns_why_it_was_cancelled(gated):
+    runtime, backend = gated()
+    gates, variable = [backend.gate(1), backend.gate(2)], contextvars.ContextVar("user")
+    model = await runtime.load(DOUBLE)
+
+    async def caller():
+        variable.set("mine")
+        await model.submit(tagged(1))
+        try:
+            await model.submit(tagged(2))
+        except asyncio.CancelledError as error:
+            return variable.get(), error.args
+
+    task = asyncio.create_task(caller())
+    await until(gates[0].reached.is_set)
+    gates[0].open()
+    await until(gates[1].reached.is_set)
+    task.cancel("enough")
+    assert await task == ("mine", ("enough",))
+
+
+def test_a_task_that_exits_leaves_the_others_to_resume(gated):
+    runtime, backend = gated()
+    gate = backend.gate(1)
+    future = runtime.load_sync(DOUBLE).submit(tagged(1))
+
+    async def wait(then):
+        await future
+        return then()
+
+    async def open_gate():
+        gate.open()
+        future.result(PATIENCE)
+        runtime.close()  # By now the worker has posted both wake-ups.
+
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        exiting, other = loop.create_task(wait(sys.exit)), loop.create_task(wait(lambda: "resumed"))
+        with pytest.raises(SystemExit):
+            loop.run_until_complete(asyncio.gather(loop.create_task(open_gate()), other))
+        assert isinstance(exiting.exception(), SystemExit)
+        assert loop.run_until_complete(asyncio.wait_for(other, PATIENCE)) == "resumed"
 
 
 @pytest.mark.asyncio

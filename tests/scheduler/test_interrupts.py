@@ -139,5 +139,8 @@ def test_a_done_callback_that_exits_takes_no_worker_with_it(gated):
     gate = backend.gate(1)
     model = runtime.load_sync(DOUBLE)
     model.submit(tagged(1)).add_done_callback(lambda _: sys.exit())
+    following = model.submit(tagged(3))
+    following.add_done_callback(lambda _: sys.exit())
     gate.open()
+    until_sync(following.done)
     assert_answers(model.infer_sync(tagged(2), timeout=PATIENCE), 2)

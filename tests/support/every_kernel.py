@@ -63,6 +63,7 @@ def variants():
         "rows.softmax": [()],
         "runner.assist": [()],
         "runner.run_steps": [()],
+        "spin.count_down": [()],
         "slide.slide": [
             ("weighted", "float32", 3, 1, 1),
             ("max", "uint8", 2, 2, 1),
