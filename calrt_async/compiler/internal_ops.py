@@ -77,12 +77,21 @@ class PackedProduct(KernelOnly):
             require_shape(zeros[0], (1,) * zeros[0].rank, "the zero point")
 
     @property
+    def column_axis(self) -> int:
+        """Of the result, from the back."""
+        raise NotImplementedError
+
+    @property
     def result(self) -> np.dtype:
         return FLOAT32 if self.arithmetic == "float" else INT32
 
 
 @attrs.frozen(kw_only=True)
 class PackedMatMul(PackedProduct):
+    @property
+    def column_axis(self) -> int:
+        return -1
+
     def infer_types(self, x: TensorType, *_: Any) -> tuple[TensorType, ...]:
         return (TensorType(self.result, product_shape(x.shape, self.weight_shape)),)
 
@@ -93,6 +102,10 @@ class PackedConv(PackedProduct):
     method: Literal["gemm", "depthwise", "winograd"] = "gemm"
     patch: int = 0
     """Outputs along each side of a Winograd patch."""
+
+    @property
+    def column_axis(self) -> int:
+        return 1 - len(self.weight_shape)
 
     def infer_types(self, x: TensorType, *_: Any) -> tuple[TensorType, ...]:
         window = self.conv.window(x, TensorType(x.dtype, self.weight_shape))

@@ -17,11 +17,11 @@ class Term(NamedTuple):
 Formula = tuple[Term, ...]
 """The last term is the result. With no terms, the first operand is."""
 
-Role = Literal["tensor", "weights", "scalar", "sums"]
+Role = Literal["tensor", "scalar", "columns", "sums"]
 """What is sure of an operand at load, whatever the shapes.
 
-"weights" are constants, which need no prefetch, and a "scalar" is a constant of one element. "sums"
-is the block that the calling kernel has just accumulated; where there is none, it is a "tensor".
+A "scalar" is a constant of one element, and "columns" one with an element for each column of a
+product. "sums" is the block that the calling kernel has just accumulated, or else contiguous rows.
 """
 
 MAX_OPERANDS = 24

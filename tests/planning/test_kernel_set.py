@@ -7,12 +7,14 @@ from pathlib import Path
 
 import attrs
 import numpy as np
+import pytest
 
+import calrt_async
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.registry import OperatorRegistry
 from tests.support.closeness import assert_close
 from tests.support.engine import compile_model, random, run_guarded
-from tests.support.models import parse_model
+from tests.support.models import parse_model, run_onnxruntime
 
 # Broadcasts that change with the shapes, a branch and a loop on data, and attention that outgrows
 # its kernel.
@@ -27,9 +29,6 @@ MODEL = """g (float[N,L,8] x, float[A,B,C] other, int64 trips) => (float[N,L,8] 
 
 
 def serve_after_a_cold_load():
-    import calrt_async
-    from tests.support.models import run_onnxruntime
-
     def compiled():
         return sorted(Path(os.environ["CALRT_CACHE_DIR"]).rglob("*.o"))
 
@@ -53,6 +52,21 @@ def test_no_shape_branch_or_loop_compiles_after_a_load_with_an_empty_cache(tmp_p
         cwd=Path(__file__).parents[2],
         check=True,
     )
+
+
+@pytest.mark.parametrize("other", [(3, 8, 5, 6), (1, 8, 5, 6), (2, 1, 1, 1), (4, 2, 8, 5, 1)])
+@pytest.mark.parametrize(("channels", "pixels"), [(8, (5, 6)), (1, (5, 6)), (8, (1, 1))])
+def test_one_kernel_finishes_a_product_however_its_operands_broadcast(other, channels, pixels):
+    axes = ",".join("ABCDE"[: len(other)])
+    model = parse_model(
+        f"""g (float[N,8,H,W] x, float[{axes}] other) => (float[{axes}] y) {{
+            a = Conv(x, w)  b = Mul(a, gain)  y = Add(b, other) }}""",
+        w=random(channels, 8, 1, 1),
+        gain=random(8, 1, 1),
+    )
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    feed = {"x": random(1, 8, *pixels), "other": random(*other)}
+    assert_close(run_guarded(compile_model(model), feed)[0], run_onnxruntime(model, feed))
 
 
 def test_shape_arithmetic_gets_no_kernels():

@@ -35,7 +35,7 @@ def formulas():
         operands = tuple((dtype, "tensor") for dtype in dtypes)
         yield (term,), operands, "bool" if name in tests else "float32"
     for dtype in ELEMENTS.keys() - {"int64"}:
-        for role in ("tensor", "scalar", "sums"):
+        for role in ("tensor", "scalar", "columns", "sums"):
             yield (), ((dtype, role),), dtype
     yield (Term("float", (~0,)),), (("int64", "tensor"),), "float32"
 

@@ -13,6 +13,7 @@ from calrt_async.compiler.internal_ops import Fused, PackedProduct
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.kernels.formula import MAX_OPERANDS, Role
 from calrt_async.ops.activations import Clip
+from calrt_async.ops.base import Operator
 from calrt_async.ops.conv import Conv
 from calrt_async.ops.matmul import MatMul
 from calrt_async.ops.pooling import MaxPool
@@ -108,14 +109,18 @@ def _as_call(scope: Scope, group: _Group) -> Call:
     root, (_, result) = group.members[0]
     formula = composer.finish(symbols[root.outputs[0]])
     dtypes = tuple(np.dtype(scope.dtype(name)) for name in operands)
-    roles = tuple(_role(scope, name) for name in operands)
+    roles = tuple(_role(scope, name, producer.op if producer else None) for name in operands)
     if producer is None:
         return Call(Fused(formula, dtypes, roles, result), operands, root.outputs, root.node)
     op = Fused(formula, dtypes, ("sums", *roles[1:]), result, producer.op, len(producer.inputs))
     return Call(op, producer.inputs + operands[1:], root.outputs, producer.node)
 
 
-def _role(scope: Scope, name: str) -> Role:
-    if name not in scope.constants:
+def _role(scope: Scope, name: str, producer: Operator | None) -> Role:
+    if (x := scope.constants.get(name)) is None:
         return "tensor"
-    return "scalar" if scope.constants[name].size == 1 else "weights"
+    if x.size == 1:
+        return "scalar"
+    if isinstance(producer, PackedProduct) and x.ndim >= -producer.column_axis:
+        return "columns" if x.shape[producer.column_axis] == x.size > 0 else "tensor"
+    return "tensor"

@@ -121,17 +121,29 @@ def formula(terms: Formula, operands: tuple[tuple[str, Role], ...], result: str)
         dtypes, roles = zip(*operands, strict=True)
         ahead: list[tuple[Operand, str]] = []
         if roles[0] == "sums":
-            has_sums = ~block.sums.equals(0)
-            sums = (block.sums, block.sums_stride, emit.constant(ITEM_BYTES[dtypes[0]]))
-            sources[0] = Operand(*map(partial(emit.select, has_sums), sums, sources[0]))
+            choose, stored = partial(emit.select, block.sums.equals(0)), sources[0]
+            sources[0] = stored._replace(
+                address=choose(stored.address, block.sums),
+                row_stride=choose(stored.row_stride, block.sums_stride),
+            )
             ahead = [(sources[i], dtypes[i]) for i, role in enumerate(roles) if role == "tensor"]
             ahead.append((out, result))
-        scalars = {
-            i: read_one(sources[i].address, dtypes[i])
-            for i, role in enumerate(roles)
-            if role == "scalar"
-        }
-        streams = {i: _Stream(x, dtypes[i]) for i, x in enumerate(sources) if i not in scalars}
+        streams, scalars = {}, {}
+        for index, role in enumerate(roles):
+            if role == "tensor":
+                streams[index] = _Stream(sources[index], dtypes[index])
+            elif role == "scalar":
+                scalars[index] = read_one(sources[index].address, dtypes[index])
+
+        def fetch(index: int, row: Value, column: Value, mask: Value | None) -> Value:
+            x, (dtype, role) = sources[index], operands[index]
+            if role == "scalar":
+                return scalars[index]
+            if role == "tensor":
+                return streams[index].read(row, column, mask)
+            start = x.address if role == "columns" else x.row(row)
+            return read(start + column * ITEM_BYTES[dtype], dtype, mask)
+
         spread_rows = emit.constant(0)
         for x in streams.values():
             spread_rows = emit.at_least(spread_rows, x.rows_to_spread(block.rows))
@@ -141,8 +153,7 @@ def formula(terms: Formula, operands: tuple[tuple[str, Role], ...], result: str)
                 for x in streams.values():
                     x.spread(row)
             for column, mask in emit.vectors(block.columns):
-                values = scalars | {i: x.read(row, column, mask) for i, x in streams.items()}
-                y = _evaluate(terms, [values[index] for index in range(len(operands))])
+                y = _evaluate(terms, [fetch(i, row, column, mask) for i in range(len(operands))])
                 write(out.row(row) + column * ITEM_BYTES[result], y, result, mask)
                 # The caller's next block lies just below. Its lines arrive while that is summed.
                 for upcoming, dtype in ahead:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from calrt_async.compiler import formulas
-from calrt_async.compiler.internal_ops import Fused
+from calrt_async.compiler.internal_ops import Fused, PackedProduct
 from calrt_async.core import limits
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.open_sizes import nominal, same
@@ -115,9 +115,13 @@ def evaluate(builder: Builder, op: Fused, operands: Sequence[View], shape: Shape
     if not size:
         return builder.empty(op.result, shape)
     order = max(operands, key=_stored_size).broadcast(shape).order()
+    if isinstance(op.producer, PackedProduct):  # its kernel has operands run along that axis
+        order.append(order.pop(order.index(len(shape) + op.producer.column_axis)))
     out = builder.empty(op.result, shape, order)
     inner = next((axis for axis in reversed(order) if not same(shape[axis], 1)), None)
     values = [out, *[_readable(builder, x, shape, inner, order) for x in operands]]
+    if op.roles[0] == "sums" and inner is not None and not values[1].has_packed(inner):
+        values[1] = dense(builder, values[1], order)
     builder.may_overwrite(out, values[1:])
     extents, strides = coalesce(shape, [x.strides for x in values], order)
     function = builder.kernels[kernel_of(op)]
@@ -137,8 +141,8 @@ def finish(builder: Builder, sums: Sums, shape: Shape, op: Fused, operands: Sequ
     inner = None if same(shape[column_axis], 1) else column_axis
     words, readable = [0, 0, 0], []  # the sums have no address yet
     for operand, role in zip(operands, op.roles[1:], strict=True):
-        if role == "scalar":
-            words += (operand.address, 0, 0)
+        if role != "tensor":
+            words += (operand.address, 0, operand.dtype.itemsize * (role == "columns"))
             continue
         readable.append(x := _readable(builder, operand, shape, inner, sums.order))
         extents, (steps,) = coalesce(shape, [x.strides], row_axes)

@@ -27,7 +27,7 @@ from calrt_async.planning.strides import View, channels_last
 
 _LONGEST_SPAN = 7
 _POOLED = (FLOAT32, np.dtype(np.uint8), np.dtype(np.int8))
-_MEAN = on_floats(lambda total, area: total / area, "sums", "weights")
+_MEAN = on_floats(lambda total, area: total / area, "sums", "tensor")
 
 
 def slide_kernel(kind: str, dtype: np.dtype, op: Windowed, width: int) -> KernelName:
