@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from calrt_async.core.open_sizes import nominal, same, settled
+from calrt_async.core.open_sizes import nominal, same
 from calrt_async.core.tensors import Shape, TensorType
 
 Strides = tuple[int, ...]
@@ -58,7 +58,7 @@ class View(TensorType):
 
     def reshaped(self, shape: Shape) -> "View | None":
         """A view with the same elements in the same order, if strides can express it."""
-        runs, (run_strides,) = coalesce([*map(settled, self.shape)], [self.strides])
+        runs, (run_strides,) = coalesce(self.shape, [self.strides])
         strides, stride, left = [], self.dtype.itemsize, 1
         for extent in reversed(shape):
             if not same(extent, 1) and (runs or not same(left, 1)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from calrt_async.core.open_sizes import same
+from calrt_async.core.open_sizes import same, settled
 from calrt_async.core.tensors import Shape
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.sweep import sweep
@@ -53,7 +53,9 @@ def packed_along(builder: Builder, x: View, axis: int) -> View:
 
 
 def reshaped(builder: Builder, x: View, shape: Shape) -> View:
-    view = x.reshaped(shape) or dense(builder, x).reshaped(shape)
+    # An axis that is squeezed away may be open, though by now it is known to be 1.
+    view = x.reshaped(shape) or x.view(tuple(map(settled, x.shape)), x.strides).reshaped(shape)
+    view = view or dense(builder, x).reshaped(shape)
     if view is None:
         raise ValueError(f"{x.shape} and {shape} differ in size")
     return view
