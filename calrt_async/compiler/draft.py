@@ -11,6 +11,7 @@ import numpy as np
 
 from calrt_async.core.graph import Graph, Node
 from calrt_async.core.tensors import Dimension, TensorInfo
+from calrt_async.kernels.cache import KernelName
 from calrt_async.ops.base import Operator
 from calrt_async.ops.shapes import ShapeReader
 
@@ -40,6 +41,8 @@ class Packed:
     size: int
     source: np.ndarray
     fill: Callable[[np.ndarray], None]
+    kernels: Sequence[KernelName] = ()
+    """Those that `fill` calls."""
 
 
 class Watch(IntEnum):

@@ -182,12 +182,12 @@ class Program:
         load_runner()
         first = next(iter(self.staged.stages), None)
         declared = {info.name: info for info in self.inputs}
-        if not isinstance(first, Segment):
+        if not isinstance(first, Segment) or first.keyed:  # values cannot be guessed
             return
         infos = [declared[name] for name in first.inputs]
         if any(info.dtype is None or info.shape is None for info in infos):
             return
-        is_fixed = not first.keyed and all(isinstance(n, int) for i in infos for n in i.shape or ())
+        is_fixed = all(isinstance(n, int) for i in infos for n in i.shape or ())
         try:
             samples = [_sample(info) for info in infos]
             plan = self._planners[first].plan(samples, ModelError, lambda: None)

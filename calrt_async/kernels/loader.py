@@ -7,12 +7,12 @@ from typing import Any
 
 from calrt_async.core.forks import no_fork
 from calrt_async.errors import InputError
-from calrt_async.kernels.cache import Entry, folder
-from calrt_async.kernels.cache import KernelName as KernelName
+from calrt_async.kernels.cache import Entry, KernelName, folder
 from calrt_async.kernels.target import target_machine
 
 RUNNER = (("runner.run_steps",), ("runner.assist",))
 """The kernels that call all others."""
+SPIN = ("spin.count_down",)
 
 _addresses: dict[KernelName, int] = {}
 
@@ -28,8 +28,8 @@ def kernel(name: str, *parameters: Hashable) -> int:
 
 
 def load_kernels(wanted: Collection[KernelName]) -> dict[KernelName, int]:
-    """The address of each kernel of a program. Asked for together, they compile in parallel."""
-    _load([*wanted, *RUNNER])
+    """The address of each kernel of a program. They compile in parallel, with the threads' own."""
+    _load([*wanted, *RUNNER, SPIN])
     return {name: _addresses[name] for name in wanted}
 
 

@@ -10,8 +10,11 @@ import math
 
 import numpy as np
 
+from calrt_async.kernels.cache import KernelName
 from calrt_async.kernels.loader import kernel
 from calrt_async.kernels.target import target
+
+PACK = ("movement.pack",)
 
 _BlockFunction = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 8)
 
@@ -19,7 +22,7 @@ _BlockFunction = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 8)
 def pack_floats(out: np.ndarray, weights: np.ndarray) -> None:
     """Pack `weights[column, *depth]` into the flat array `out`."""
     depth, panel = math.prod(weights.shape[1:]), target().panel
-    pack = kernel("movement.pack")
+    pack = kernel(*PACK)
     # Several panels at once, so that weights stored row by row are read a page at a time.
     for first in range(0, len(weights), 16 * panel):
         part = weights[first : first + 16 * panel].reshape(-1, depth)
@@ -28,10 +31,14 @@ def pack_floats(out: np.ndarray, weights: np.ndarray) -> None:
         _run_block(pack, operands, depth, len(part))
 
 
+def filters_kernel(size: int) -> KernelName:
+    return "winograd.filters", size
+
+
 def pack_winograd(out: np.ndarray, weights: np.ndarray, size: int) -> None:
     """Pack 3x3 `weights[column, channel, y, x]` with a panel for each point of a patch."""
     channels, points, panel = weights.shape[1], (size + 2) ** 2, target().panel
-    transform = kernel("winograd.filters", size)
+    transform = kernel(*filters_kernel(size))
     plain = np.empty(9 * channels * panel, np.float32)
     for first in range(0, len(weights), panel):
         part = weights[first : first + panel]

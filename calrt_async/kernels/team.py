@@ -11,7 +11,7 @@ import numpy as np
 from calrt_async.core.tensors import aligned_bytes
 from calrt_async.errors import Interrupted
 from calrt_async.kernels import table
-from calrt_async.kernels.loader import RUNNER, kernel, load_kernels
+from calrt_async.kernels.loader import RUNNER, SPIN, kernel, load_kernels
 
 _WORTH_THE_GIL_NS = 5_000  # Shorter steps keep it: giving it away and back would take longer.
 
@@ -106,7 +106,7 @@ def load_runner() -> _Runner:
 def load_count_down() -> Callable[[int, int], object]:
     """The short wait of `native/spin.py`, which releases the GIL."""
     word = ctypes.c_void_p
-    return ctypes.CFUNCTYPE(ctypes.c_int64, word, word)(kernel("spin.count_down"))
+    return ctypes.CFUNCTYPE(ctypes.c_int64, word, word)(kernel(*SPIN))
 
 
 def _states(size: int) -> np.ndarray:

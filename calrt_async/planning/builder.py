@@ -10,7 +10,7 @@ from calrt_async.core.open_sizes import now, same
 from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
 from calrt_async.kernels import table
-from calrt_async.kernels.loader import KernelName
+from calrt_async.kernels.cache import KernelName
 from calrt_async.ops.base import Operator
 from calrt_async.planning.literals import Literals
 from calrt_async.planning.plan import LITERALS, NumpyCall, Step

@@ -58,8 +58,6 @@ class Planner:
         """Only the values of the inputs that the segment is keyed by are read."""
         pattern, variables = self._pattern_of(inputs)
         with np.errstate(all="ignore"):
-            if not variables:
-                return self._walk_exactly(inputs, blame, checkpoint)
             for template in self._templates:
                 if template[0] == pattern and (plan := template[1].run(variables)):
                     self._keep(template)

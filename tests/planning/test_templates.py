@@ -160,6 +160,21 @@ def test_a_loop_that_slices_by_its_counter(bounds, walks):
     assert len(walks) <= 4
 
 
+def test_a_long_loop_does_not_cost_the_other_stages_their_walks(walks):
+    body = """
+        first = MatMul(x, m)
+        y = Loop (trips, , first) <body = b (int64 i, bool c, float[700,16] v)
+            => (bool again, float[700,16] same, float[1,16] part) {
+            again = Identity(c)  same = Identity(v)
+            from = Unsqueeze(i, at0)  to = Add(from, at1)  part = Slice(v, from, to, at0) }>"""
+    program = compile_model(model_of("float[700,16] x, int64 trips", body))
+    feed = {"x": random(700, 16), "trips": np.array(700)}
+    run_guarded(program, feed)
+    walks.clear()
+    assert_close(run_guarded(program, feed)[0], [feed["x"] @ WEIGHTS["m"]])
+    assert not walks
+
+
 def test_sizes_and_scales_that_are_inputs(walks):
     model = model_of(
         "float[1,2,H,W] x, float[4] scales, int64[2] shape",

@@ -76,7 +76,8 @@ def _panels(scope: Scope, key: Any, w: np.ndarray, groups: int = 1) -> str:
             packing.pack_floats(part, weights)
 
     size = groups * target().padded(len(w) // groups) * math.prod(w.shape[1:])
-    return scope.derive((key, "panels", w.shape, groups), lambda: Packed(FLOAT32, size, w, fill))
+    packed = Packed(FLOAT32, size, w, fill, [packing.PACK])
+    return scope.derive((key, "panels", w.shape, groups), lambda: packed)
 
 
 def _matmul(edit: Editor, x: str, key: Any, w: np.ndarray) -> str:
@@ -108,7 +109,8 @@ def _conv(edit: Editor, op: Convolution, x: str, key: Any, w: np.ndarray, patch:
     columns = target().padded(len(w))
     if patch:
         fill = partial(packing.pack_winograd, weights=w, size=patch)
-        packed = Packed(FLOAT32, columns * w.shape[1] * (patch + 2) ** 2, w, fill)
+        kernels = [packing.PACK, packing.filters_kernel(patch)]
+        packed = Packed(FLOAT32, columns * w.shape[1] * (patch + 2) ** 2, w, fill, kernels)
         weights = scope.derive((key, "winograd", patch), lambda: packed)
         return edit.emit(packed_conv(method="winograd", patch=patch), x, weights, dtype=FLOAT32)
     if _is_depthwise(op, w):

@@ -6,7 +6,7 @@ from typing import Any
 from calrt_async.compiler.internal_ops import Attention, Fused
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.errors import UnsupportedError
-from calrt_async.kernels.loader import KernelName
+from calrt_async.kernels.cache import KernelName
 from calrt_async.ops.base import Operator
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering import attention, gemm, pointwise

@@ -11,7 +11,7 @@ from calrt_async.compiler.internal_ops import Interleave, PackedConv, tap_length
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.open_sizes import deferred, same
 from calrt_async.core.tensors import Shape, TensorType
-from calrt_async.kernels.loader import KernelName
+from calrt_async.kernels.cache import KernelName
 from calrt_async.kernels.records import WinogradRecord
 from calrt_async.kernels.table import SCRATCH_BYTES
 from calrt_async.kernels.target import target

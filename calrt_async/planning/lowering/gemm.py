@@ -9,7 +9,8 @@ import numpy as np
 from calrt_async.compiler.internal_ops import INT32
 from calrt_async.core.dtypes import FLOAT32, INT64
 from calrt_async.core.open_sizes import deferred
-from calrt_async.kernels.loader import KernelName
+from calrt_async.kernels.cache import KernelName
+from calrt_async.kernels.packing import PACK
 from calrt_async.kernels.records import GemmRecord
 from calrt_async.kernels.target import Target, target
 from calrt_async.ops.base import Operator
@@ -21,7 +22,7 @@ from calrt_async.planning.lowering.sweep import block_size, ceil_div, sweep
 from calrt_async.planning.open_arrays import array_from
 from calrt_async.planning.strides import View, coalesce
 
-FLOAT_TILE, PACK = ("tile.tile", "float"), ("movement.pack",)
+FLOAT_TILE = ("tile.tile", "float")
 
 GRID_AXES = 4
 _PANEL_BYTES = 128 << 10  # of weights in one pass; the next pass's are prefetched beside them

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from calrt_async.core.tensors import TensorType
-from calrt_async.kernels.loader import KernelName
+from calrt_async.kernels.cache import KernelName
 from calrt_async.ops.base import Operator
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.strides import Order, View

@@ -14,8 +14,8 @@ from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.open_sizes import nominal, same
 from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
+from calrt_async.kernels.cache import KernelName
 from calrt_async.kernels.formula import MAX_OPERANDS, Role
-from calrt_async.kernels.loader import KernelName
 from calrt_async.ops.activations import Clip
 from calrt_async.ops.base import Operator
 from calrt_async.ops.checks import broadcast

@@ -11,7 +11,7 @@ import numpy as np
 from calrt_async.core.dtypes import FLOAT32, INT64
 from calrt_async.core.tape import later, pinned
 from calrt_async.core.tensors import Shape, TensorType
-from calrt_async.kernels.loader import KernelName
+from calrt_async.kernels.cache import KernelName
 from calrt_async.ops.resize import Resize, Sampling, Table, Upsample, shrinking_first
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.copies import dense, filled

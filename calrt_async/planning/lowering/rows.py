@@ -11,7 +11,7 @@ from calrt_async.compiler.internal_ops import Fused
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.open_sizes import deferred, same
 from calrt_async.core.tensors import TensorType
-from calrt_async.kernels.loader import KernelName
+from calrt_async.kernels.cache import KernelName
 from calrt_async.kernels.records import float_bits
 from calrt_async.ops.checks import broadcast
 from calrt_async.ops.normalization import (

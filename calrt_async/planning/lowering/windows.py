@@ -12,7 +12,7 @@ from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.open_sizes import deferred
 from calrt_async.core.tape import later, pinned
 from calrt_async.core.tensors import Shape, TensorType
-from calrt_async.kernels.loader import KernelName
+from calrt_async.kernels.cache import KernelName
 from calrt_async.kernels.records import SLIDE_CHANNELS, SlideRecord
 from calrt_async.ops.pooling import AveragePool, MaxPool
 from calrt_async.ops.reductions import lowest
