@@ -11,11 +11,11 @@ from calrt_async.errors import ModelError
 
 
 class Lifetimes:
-    """Of buffers that are each used from step `first` to step `last`."""
+    """Of buffers that are each used from a first step to a last."""
 
-    def __init__(self, firsts: Sequence[int], lasts: Sequence[int]) -> None:
-        events = [(step, False, index) for index, step in enumerate(firsts)]
-        events += [(step, True, index) for index, step in enumerate(lasts)]
+    def __init__(self, lives: Sequence[tuple[int, int]]) -> None:
+        events = [(first, False, index) for index, (first, _) in enumerate(lives)]
+        events += [(last, True, index) for index, (_, last) in enumerate(lives)]
         self._events = [(dies, index) for _, dies, index in sorted(events)]
 
     def place(self, sizes: np.ndarray) -> tuple[np.ndarray, int]:

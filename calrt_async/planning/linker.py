@@ -1,7 +1,7 @@
 """Joins fragments into a plan, and gives every buffer its place."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, count
 from operator import getitem
@@ -41,17 +41,6 @@ class Fragment(NamedTuple):
     layouts: Sequence[View]
     places: Sequence[tuple[int, int]]
     """Each output's slot (negative if it has none) and offset. Empty if all are known by value."""
-
-
-class _Placing(NamedTuple):
-    """What is left to do once the sizes of the buffers are known."""
-
-    inner: Sequence[int]
-    """The buffers that need a place of their own in the arena."""
-    lifetimes: Lifetimes
-    mentions: np.ndarray
-    owners: np.ndarray
-    """For each word that refers to the arena, whose place it takes, as an index into `inner`."""
 
 
 class Linker:
@@ -97,16 +86,7 @@ class Linker:
         steps, (words, open_words) = self._steps, self._joined_words()
         starts = list(accumulate([step.words for step in steps], initial=0))
         literals = self.literals.finish(words, _mentions(words, 0))
-        placing = self._move_buffers(words, starts, list(outputs))
-        sizes = open_vector(*split([self._sizes[b] for b in placing.inner], np.int64))
-        offsets, arena_bytes = _both(later(placing.lifetimes.place, sizes))
-        moves = later(np.take, offsets, placing.owners)
-        if isinstance(moves, np.ndarray):
-            words[placing.mentions] += moves
-            finished = open_vector(words, open_words)
-        else:
-            finished = later(_moved, open_vector(words, open_words), placing.mentions, moves)
-
+        finished, arena_bytes = self._place_buffers(words, open_words, starts, list(outputs))
         numbers = [n for step in steps for n in (step.flops, step.nbytes, step.tasks)]
         has_numpy = any(step.numpy for step in steps)
         add_up = partial(costs.add_up, [step.kind for step in steps], has_numpy)
@@ -127,13 +107,8 @@ class Linker:
         """The fragments' words in a row, with each slot replaced by the address it was given."""
         words = np.concatenate([np.empty(0, np.int64), *[f.words for f in self._fragments]])
         lengths = [len(fragment.words) for fragment in self._fragments]
-        open_words = [
-            (start + index, size)
-            for fragment, start in zip(
-                self._fragments, accumulate(lengths, initial=0), strict=False
-            )
-            for index, size in fragment.open_words
-        ]
+        pieces = zip(self._fragments, accumulate(lengths, initial=0), strict=False)
+        open_words = [(start + at, size) for f, start in pieces for at, size in f.open_words]
         mentions = _mentions(words, FIRST_SLOT)
         first_slots = np.repeat(np.array(self._first_slots, np.int64), lengths)
         slots = first_slots[mentions] + region_of(words[mentions]) - FIRST_SLOT
@@ -144,40 +119,52 @@ class Linker:
             open_words += [(index, sizes[slot]) for index, slot in pairs if slot in sizes]
         return words, open_words
 
-    def _move_buffers(self, words: np.ndarray, starts: list[int], outputs: list[int]) -> _Placing:
-        """Move each buffer to an output or the arena's start, and read lifetimes off the words."""
+    def _place_buffers(
+        self, words: np.ndarray, open_words: OpenWords, starts: list[int], outputs: list[int]
+    ) -> tuple[Any, Any]:
+        """The table with each buffer moved to an output or the arena, and the arena's size."""
         mentions = _mentions(words, self._first_buffer)
         buffers = self._buffer(words[mentions]).tolist()
-        steps = np.searchsorted(starts, mentions, "right").tolist()
-        firsts = dict(zip(buffers[::-1], steps[::-1], strict=True))
-        lasts = dict(zip(buffers, steps, strict=True))
         homes = {
             self._buffer(address): region_address(self._first_output + index)
             for index, address in enumerate(outputs)
         }
-        hosts: dict[int, int] = {}  # the first buffer to have had the place that each takes over
+        bases = np.array([homes.get(buffer, region_address(ARENA)) for buffer in buffers], np.int64)
+        words[mentions] = bases + (words[mentions] & OFFSET_MASK)
+
+        steps = np.searchsorted(starts, mentions, "right").tolist()
+        lives, hosts = self._lives(buffers, steps, homes)
+        sizes = open_vector(*split([self._sizes[buffer] for buffer in lives], np.int64))
+        placed = later(Lifetimes(list(lives.values())).place, sizes)
+        indices = {buffer: index for index, buffer in enumerate(lives)}
+        owners = np.array([indices.get(hosts.get(b, b), -1) for b in buffers], np.int64)
+        moves = later(np.take, later(getitem, placed, 0), owners[owners >= 0])
+        finished = later(_moved, open_vector(words, open_words), mentions[owners >= 0], moves)
+        return finished, later(getitem, placed, 1)
+
+    def _lives(
+        self, buffers: list[int], steps: list[int], outputs: Container[int]
+    ) -> tuple[dict[int, tuple[int, int]], dict[int, int]]:
+        """The first and last step of each buffer that needs a place in the arena.
+
+        And for each that overwrites another, the first to have had that place.
+        """
+        firsts = dict(zip(buffers[::-1], steps[::-1], strict=True))
+        lasts = dict(zip(buffers, steps, strict=True))
+        hosts: dict[int, int] = {}
         for new, old in self._overwrites:
             step = firsts[new]
-            is_free = lasts.get(old) == step and old not in homes
-            needs_place = new not in hosts and new not in homes
+            is_free = lasts.get(old) == step and old not in outputs
+            needs_place = new not in hosts and new not in outputs
             if is_free and needs_place and _mentioned_in(step, steps, buffers).count(old) == 1:
                 hosts[new] = hosts.get(old, old)
                 lasts[hosts[new]] = lasts[new]
-        inner = [buffer for buffer in lasts if buffer not in homes and buffer not in hosts]
-        bases = np.array([homes.get(buffer, region_address(ARENA)) for buffer in buffers], np.int64)
-        words[mentions] = bases + (words[mentions] & OFFSET_MASK)
-        indices = {buffer: index for index, buffer in enumerate(inner)}
-        owners = np.array([indices.get(hosts.get(b, b), -1) for b in buffers], np.int64)
-        lifetimes = Lifetimes([firsts[b] for b in inner], [lasts[b] for b in inner])
-        return _Placing(inner, lifetimes, mentions[owners >= 0], owners[owners >= 0])
+        inner = [buffer for buffer in lasts if buffer not in outputs and buffer not in hosts]
+        return {buffer: (firsts[buffer], lasts[buffer]) for buffer in inner}, hosts
 
 
 def _is_start(address: int) -> bool:
     return same(address, now(address) & ~OFFSET_MASK)
-
-
-def _both(pair: Any) -> tuple[Any, Any]:
-    return later(getitem, pair, 0), later(getitem, pair, 1)
 
 
 def _moved(words: np.ndarray, mentions: np.ndarray, moves: np.ndarray) -> np.ndarray:

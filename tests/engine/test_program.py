@@ -29,7 +29,8 @@ BRANCHING = """g (float[N] x, int64 mode) => (float[N] y) {
 def test_buffers_alive_together_never_overlap(buffers):
     sizes, firsts = [b[0] for b in buffers], [b[1] for b in buffers]
     lasts = [first + span for _, first, span in buffers]
-    offsets, total = arena.Lifetimes(firsts, lasts).place(np.array(sizes, np.int64))
+    lives = list(zip(firsts, lasts, strict=True))
+    offsets, total = arena.Lifetimes(lives).place(np.array(sizes, np.int64))
     for step in range(30):
         owners = np.zeros(total, int)
         for size, first, last, offset in zip(sizes, firsts, lasts, offsets, strict=True):
