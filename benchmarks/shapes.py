@@ -44,9 +44,9 @@ def sentences(sample: Feed) -> Iterator[Feed]:
         yield {name: np.resize(x, shape) for name, x in sample.items()}
 
 
-def pages(_sample: Feed) -> Iterator[Feed]:
+def pages(sample: Feed) -> Iterator[Feed]:
     for height, width in rng.permutation(list(itertools.product(range(32, 480, 64), repeat=2))):
-        yield {"x": rng.standard_normal((1, 3, height, width), np.float32)}
+        yield {"x": sample["x"][:, :, :height, :width].copy()}
 
 
 def lines(_sample: Feed) -> Iterator[Feed]:

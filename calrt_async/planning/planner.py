@@ -15,6 +15,7 @@ import numpy as np
 from calrt_async.compiler.failures import Blame
 from calrt_async.compiler.stages import Segment
 from calrt_async.compiler.weights import Weight
+from calrt_async.core.collector import collecting_seldom
 from calrt_async.core.open_sizes import open_size
 from calrt_async.core.tape import Later, Replay, Tape
 from calrt_async.core.tensors import Dimension, TensorType
@@ -103,6 +104,7 @@ class Planner:
         ]
         return PlanWalk(self._ground, blame, checkpoint).plan(types)
 
+    @collecting_seldom()
     def _record(self, pattern: Pattern, variables: list[Any], walk: PlanWalk) -> Plan:
         tape = Tape(variables)
         result = walk.plan([_open_type(tape, *each) for each in pattern])
