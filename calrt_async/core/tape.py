@@ -6,8 +6,9 @@ it as a *condition*, and a replay gives up as soon as one does not hold.
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from operator import itemgetter
-from typing import Any
+from functools import reduce
+from operator import itemgetter, or_
+from typing import Any, NamedTuple
 
 from calrt_async.core.tensors import TensorType
 
@@ -57,36 +58,49 @@ class Tape:
             if slot in needed:
                 needed.update(arguments)
         constants: list[Any] = [None] * (len(self.values) + 1)  # the last takes what checks give
+        follows = {slot: 1 << slot for slot in range(self._variables)}
         steps = []
         for slot in sorted(needed):
             if slot in self._calls:
                 function, arguments = self._calls[slot]
-                steps.append((slot, function, _picker(arguments)))
+                follows[slot] = reduce(or_, [follows.get(argument, 0) for argument in arguments])
+                steps.append(_Step(follows[slot], slot, function, _picker(arguments)))
             elif slot >= self._variables:
                 constants[slot] = self.values[slot]
             if slot in checks:
-                steps.append((-1, checks[slot], _picker((slot,))))
+                steps.append(_Step(follows[slot], -1, checks[slot], _picker((slot,))))
         return Replay(constants, steps, result)
+
+
+class _Step(NamedTuple):
+    follows: int
+    """A bit for each variable that it depends on."""
+    slot: int
+    function: Callable[..., Any]
+    pick: Callable[[list[Any]], Sequence[Any]]
 
 
 class Replay:
     """A finished tape. Any thread may run it."""
 
-    def __init__(self, constants: list[Any], steps: Sequence[Any], result: int) -> None:
-        self._constants, self._steps, self._result = constants, steps, result
-
-    def __len__(self) -> int:
-        return len(self._steps)
+    def __init__(self, constants: list[Any], steps: Sequence[_Step], result: int) -> None:
+        self._steps, self._result = steps, result
+        self._last = constants
+        """The values of the last run that succeeded. Only those that can differ are made again."""
 
     def run(self, variables: Sequence[Any]) -> Any:
         """None if a condition fails or a function raises: recording anew will tell which."""
-        values = self._constants.copy()
-        values[: len(variables)] = variables
+        values, changed = self._last.copy(), 0
+        for slot, value in enumerate(variables):
+            if type(value) is not int or value != values[slot]:
+                values[slot], changed = value, changed | 1 << slot
         try:
-            for slot, function, pick in self._steps:
-                values[slot] = function(*pick(values))
+            for follows, slot, function, pick in self._steps:
+                if follows & changed:
+                    values[slot] = function(*pick(values))
         except Exception:
             return None
+        self._last = values
         return values[self._result]
 
 
