@@ -16,7 +16,7 @@ import numpy as np
 
 from calrt_async.compiler.draft import Call
 from calrt_async.compiler.failures import Blame
-from calrt_async.compiler.internal_ops import KernelOnly
+from calrt_async.compiler.internal_ops import Fused, KernelOnly
 from calrt_async.compiler.stages import Segment
 from calrt_async.compiler.walk import Walk
 from calrt_async.compiler.weights import Weight
@@ -36,6 +36,9 @@ from calrt_async.planning.lowering.copies import copied
 from calrt_async.planning.open_arrays import OpenArray, split
 from calrt_async.planning.plan import FIRST_INPUT, IMMEDIATE_SIZE, WEIGHTS
 from calrt_async.planning.strides import View, dense_strides
+
+_STORED = "\0stored"
+"""After a constant's name, it gives the same constant as known only by its address."""
 
 
 class Layouts(dict[Hashable, View]):
@@ -69,6 +72,8 @@ class Groundwork:
             value = x.value if x.size <= IMMEDIATE_SIZE or name in segment.needed else None
             self.layouts[name] = self.shared.dense(x.dtype, x.shape, value)
             self.addresses[name] = 0 if x.offset is None else region_address(WEIGHTS) + x.offset
+            self.layouts[name + _STORED] = self.shared.dense(x.dtype, x.shape, None)
+            self.addresses[name + _STORED] = self.addresses[name]
         self.prepared: dict[Call, tuple[int, Callable[..., Any]]] = {}
         """A number that is equal for calls that surely behave alike, and a picker of the inputs."""
         self._prepare(segment.calls, {})
@@ -79,7 +84,10 @@ class Groundwork:
                 self._prepare(body.calls, kinds)
             needed = not self.segment.needed.isdisjoint(call.outputs)
             key = None if call.bodies else (_fingerprint(call.op), needed)
-            self.prepared[call] = kinds.setdefault(key, len(kinds)), _picker(*call.inputs)
+            names = call.inputs
+            if type(call.op) is Fused:  # It needs no values, and layers differ in their scales.
+                names = [n + _STORED if n + _STORED in self.layouts else n for n in names]
+            self.prepared[call] = kinds.setdefault(key, len(kinds)), _picker(*names)
 
 
 class PlanWalk(Walk):
