@@ -52,4 +52,4 @@ export CALRT_CACHE_DIR=$work/cache
 "$work/python" -m calrt_async.cli demo
 # Compiling is many times slower under emulation, so only the tests of results run.
 "$work/python" -m pytest --timeout 0 tests/kernels \
-    --ignore=tests/kernels/test_{build,loader,targets}.py "$@"
+    --ignore=tests/kernels/test_{build,loader,parallel,targets}.py "$@"

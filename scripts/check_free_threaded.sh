@@ -20,7 +20,7 @@ export VIRTUAL_ENV="$work/venv" PATH="$work/venv/bin:$PATH" CALRT_CACHE_DIR=$wor
 pip install --quiet uv
 # Wheels only: uv then takes a pre-release where no release has one, as with safetensors 0.8.
 uv pip install --quiet --only-binary :all: --no-binary calrt-async --editable '.[kit]' \
-    hypothesis pytest-asyncio pytest-timeout
+    hypothesis psutil pytest-asyncio pytest-timeout
 
 # A Python that has only a GIL refuses this, and no extension module can switch the GIL back on.
 export PYTHON_GIL=0

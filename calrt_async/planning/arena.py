@@ -32,7 +32,7 @@ class Lifetimes:
             if dies:
                 _release(holes, offsets[index], offsets[index] + size)
                 continue
-            best, spare = None, top
+            best, spare = None, top + 1
             for hole in holes:
                 if 0 <= (left := hole[1] - hole[0] - size) < spare:
                     best, spare = hole, left

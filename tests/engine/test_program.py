@@ -5,7 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from calrt_async.core.tensors import TensorType
@@ -25,7 +25,11 @@ BRANCHING = """g (float[N] x, int64 mode) => (float[N] y) {
                 else_branch = e () => (float[N] b) { b = Abs(x) }> }"""
 
 
-@given(st.lists(st.tuples(st.integers(1, 999), st.integers(0, 20), st.integers(0, 8)), max_size=40))
+BUFFERS = st.tuples(st.just(0) | st.integers(0, 999), st.integers(0, 20), st.integers(0, 8))
+
+
+@example([(40, 0, 1), (0, 2, 0)])
+@given(st.lists(BUFFERS, max_size=40))
 def test_buffers_alive_together_never_overlap(buffers):
     sizes, firsts = [b[0] for b in buffers], [b[1] for b in buffers]
     lasts = [first + span for _, first, span in buffers]
