@@ -1,5 +1,6 @@
 """ONNX's backend interface, and through it the node tests that ship with the onnx package."""
 
+import dataclasses
 import re
 import warnings
 from collections import defaultdict
@@ -74,6 +75,25 @@ def test_node_cases(cases, shard):
         elif error is not None and not excluded:
             problems[repr(error)].append(case.name)
     assert not problems, "\n".join(f"{names}: {reason}" for reason, names in problems.items())
+
+
+def with_open_axes(case):
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    for value in (*model.graph.input, *model.graph.output):
+        for axis in value.type.tensor_type.shape.dim:
+            axis.Clear()
+    return dataclasses.replace(case, model=model, data_sets=case.data_sets * 2)
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_node_cases_with_every_axis_open(cases, shard, monkeypatch):
+    """No plan is cached, so the second run of each case has its plan from a template."""
+    monkeypatch.setattr("calrt_async.engine.program.MAX_PLAN_BYTES", 0)
+    # ONNX defines that operator by a function, which it can build only for a fixed kernel size.
+    left_out = "|".join([*EXCLUDED, r"test_causal_conv_with_state(?!.*_expanded).*"])
+    kept = [case for case in cases[shard::SHARDS] if not re.fullmatch(left_out, case.name)]
+    errors = {case.name: failure(with_open_axes(case)) for case in kept}
+    assert not {name: repr(error) for name, error in errors.items() if error}
 
 
 @pytest.mark.parametrize("pattern", EXCLUDED)

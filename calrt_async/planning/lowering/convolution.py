@@ -10,6 +10,7 @@ import numpy as np
 from calrt_async.compiler.internal_ops import Interleave, PackedConv, tap_length
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.open_sizes import deferred, same
+from calrt_async.core.tape import pinned
 from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.kernels.cache import KernelName
 from calrt_async.kernels.records import WinogradRecord
@@ -57,10 +58,13 @@ def _with_run_time_weights(
 ) -> Sums | None:
     if x.dtype != FLOAT32 or bias is not None or x.rank > 5 or not w.size:
         return None
+    kernel = tuple(map(pinned, w.shape[2:]))  # It decides how many taps there are.
+    shape = (*w.shape[:2], *kernel)
+    window = op.window(x, TensorType(w.dtype, shape))
     filters = dense(builder, w.transposed(channels_last(w.rank)))
     filters = reshaped(builder, filters, (op.group, w.shape[0] // op.group, w.size // w.shape[0]))
     weights = gemm.pack_at_run_time(builder, filters.transposed((0, 2, 1)))
-    return _direct(builder, op, x, weights, w.shape, op.window(x, w), "float", ())
+    return _direct(builder, op, x, weights, shape, window, "float", ())
 
 
 def _direct(
