@@ -12,7 +12,7 @@ from onnx import AttributeProto
 from calrt_async.core.graph import Graph, Node
 from calrt_async.core.tensors import TensorInfo
 from calrt_async.errors import ModelError, UnsupportedError
-from calrt_async.formats import control_flow_types
+from calrt_async.formats import contrib_types, control_flow_types
 from calrt_async.formats.onnx_contrib import contrib_function
 from calrt_async.formats.onnx_functions import (
     LocalFunctions,
@@ -165,6 +165,9 @@ class GraphReader:
                 self._record_type(name, info)
         elif schema is None:
             self._trust_declared_dtypes(proto, node, scope)
+            inferred = contrib_types.output_types(node, self._types)
+            for name, info in zip(outputs, inferred, strict=False):
+                self._record_type(name, info)
         elif (domain, op_type) == ("", "Shape") and input_types is not None:
             self._record_static_shape(node)
 
