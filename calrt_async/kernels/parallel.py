@@ -20,11 +20,12 @@ _MOST_HELPERS = 3  # each holds numba in memory, and more would wait for the slo
 
 # Rough times to compile, in those of an element-wise formula.
 _COSTS = {
-    "attention.attention": 12,
+    "attention.attention": 18,
     "tile.tile": 11,
     "winograd.convolve": 10,
     "gemm.gemm": 7,
     "slide.slide": 5,
+    "attention_product.product": 5,
     "recurrent.recur": 4,
     "runner.run_steps": 4,
     "runner.assist": 4,

@@ -121,17 +121,41 @@ class SlideRecord(NamedTuple):
 
 
 class AttentionRecord(NamedTuple):
-    """`softmax(scale * q @ k + mask) @ v` for each batch and head."""
+    """`softmax(cap(scale * q @ k.T) + mask) @ v` for each batch and head.
 
-    tile: int
+    A *column* is one query of one head. Those of the heads that share a key head go together.
+    """
+
+    phase: int
+    """`ATTEND` or `MERGE`."""
+    product: int
+    copy: int
+    tasks: int
     scale: int
+    softcap: int
+    causal: int
+    window: int
     zero_masked_rows: int
-    heads: int
+    zero_nan_rows: int
+    batches: int
+    groups: int
+    group_heads: int
     queries: int
     keys: int
+    fresh: int
     depth: int
     value_depth: int
-    query_block: int
+    halves: int
+    """Whether keys and values are float16. If so, their depth is contiguous."""
+    shares: int
+    """Among how many tasks a single query's keys are divided. More than 1 needs a `MERGE` step."""
+    partials: int
+    """What those tasks leave for it: `ATTENTION_SPANS` states for each column."""
+    lengths: int
+    sinks: int
+    rows: int
+    masks: int
+    """The records of `pages.py`. With `rows`, `k` and `v` are offsets in a page."""
     q: int
     q_batch: int
     q_head: int
@@ -154,6 +178,36 @@ class AttentionRecord(NamedTuple):
     mask_batch: int
     mask_head: int
     mask_row: int
+
+
+class AppendRecord(NamedTuple):
+    """Puts new keys or values after each batch's earlier ones, in a dense tensor or in pages."""
+
+    phase: int
+    """`APPEND`."""
+    copy: int
+    tasks: int
+    batches: int
+    groups: int
+    depth: int
+    item: int
+    lengths: int
+    rows: int
+    """The records of `pages.py`. With them there is no past, and `out` is an offset in a page."""
+    out: int
+    keys: int
+    past: int
+    past_keys: int
+    past_batch: int
+    past_head: int
+    past_row: int
+    past_column: int
+    new: int
+    fresh: int
+    new_batch: int
+    new_head: int
+    new_row: int
+    new_column: int
 
 
 class RecurrenceRecord(NamedTuple):
@@ -179,8 +233,21 @@ SLIDE_CHANNELS = 1 << 16  # at most, since a block of pixels must fit in a threa
 SLIDE_PIXELS = 8
 """Output pixels that a sliding window sums at once."""
 
-ATTENTION_ROWS = 24
-"""Queries whose scores are held at once."""
+ATTEND, MERGE, APPEND = range(3)
+"""What a step asks of the attention kernel."""
+
+ATTENTION_COLUMNS = 64
+"""Columns that go through the keys together."""
+
+ATTENTION_SPANS = 16
+"""The most parts into which a single query's keys are cut."""
+
+ATTENTION_DEPTH = 2048  # at most, since blocks of keys and values must fit in scratch memory
+
+ATTENTION_KEYS = 1 << 30  # at most, since positions are compared as int32
+
+ATTENTION_STATE_VECTORS = 3
+"""In a column's state, before its sums: its highest score, its total, and a factor."""
 
 
 def float_bits(value: float) -> int:

@@ -16,8 +16,7 @@ from tests.support.closeness import assert_close
 from tests.support.engine import compile_model, random, run_guarded
 from tests.support.models import parse_model, run_onnxruntime
 
-# Broadcasts that change with the shapes, a branch and a loop on data, and attention that outgrows
-# its kernel.
+# Broadcasts that change with the shapes, a branch and a loop on data, and attention at any length.
 MODEL = """g (float[N,L,8] x, float[A,B,C] other, int64 trips) => (float[N,L,8] y) {
     a = Mul(x, other)  k = Transpose <perm = [0,2,1]> (a)  q = Slice(a, zero, one, one)
     d = MatMul(q, k)  w = Softmax(d)  o = MatMul(w, a)  b = Add(a, o)

@@ -50,6 +50,7 @@ def variants():
     arithmetics = [x for x in ARITHMETIC if x != "small_bytes" or target.target().lanes >= 8]
     return {
         "attention.attention": [()],
+        "attention_product.product": [()],
         "elementwise.formula": list(formulas()),
         "gemm.gemm": [(False,), (True,)],
         "movement.copy": [()],

@@ -15,7 +15,6 @@ from calrt_async.kernels.native.emit import (
     at_most,
     either,
     first_lanes,
-    inner,
     load,
     loop,
     select,
@@ -163,9 +162,6 @@ def emit_panels(
                         store(panel + row * width + 4 * column, values)
             else:
                 _transpose(panel, source, width, across, rows, count, fill_vectors=True)
-
-
-pack_panels = inner(emit_panels)
 
 
 def _copy_bytes(out: Value, x: Value, size: Value) -> None:

@@ -1,107 +1,188 @@
-"""Attention that `passes.patterns` has recognised."""
+"""Steps of the attention kernel, on tensors or on a session's pages."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-from calrt_async.compiler.internal_ops import Attention
+from calrt_async.compiler.attention_ops import Append, Attend, AttendPages
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.open_sizes import deferred, same
-from calrt_async.core.tape import later, pinned
-from calrt_async.core.tensors import Shape
-from calrt_async.kernels.records import ATTENTION_ROWS, AttentionRecord, float_bits
-from calrt_async.kernels.table import SCRATCH_BYTES
+from calrt_async.core.tape import pinned
+from calrt_async.core.tensors import TensorType
+from calrt_async.kernels import records
+from calrt_async.kernels.pages import POSITIONS, Part
+from calrt_async.kernels.records import AppendRecord, AttentionRecord, float_bits
 from calrt_async.kernels.target import target
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.costs import count_tasks
-from calrt_async.planning.lowering.copies import packed_along
-from calrt_async.planning.lowering.gemm import FLOAT_TILE, matrix_strides
-from calrt_async.planning.lowering.sweep import block_size, ceil_div
-from calrt_async.planning.strides import View, coalesce
+from calrt_async.planning.lowering.copies import COPY, dense, packed_along
+from calrt_async.planning.lowering.lookup import lowers
+from calrt_async.planning.lowering.sweep import ceil_div
+from calrt_async.planning.strides import View, dense_strides
 
-ATTENTION = ("attention.attention",)
+_ATTENTION, _PRODUCT = KERNELS = ("attention.attention",), ("attention_product.product",)
 
-_WIDEST_FACTOR = 2**16  # the kernel scales after the product, which a wider one may keep in range
+_NOTHING = View(FLOAT32, (1, 1, 1, 1), None, (0, 0, 0, 0), 0)  # the kernel skips a null input
+_USUAL_KEYS = 512  # what a plan for pages expects, since it serves every length
+_SOFTMAX_FLOPS = 30  # for each score
 
 
-def attend(builder: Builder, op: Attention, inputs: Sequence[Any]) -> View | None:
-    """None if the kernel does not suit these inputs, which includes all that are wrong."""
-    q, k, v, mask = inputs[:4]
-    scale = _scale(op, inputs[4:])
-    if scale is None or not _fits(op, q, k, v, mask):
-        return None
-    *stack, queries, depth = q.shape
-    keys, value_depth = v.shape[-2:]
-    q, k, v = (builder.placed(x) for x in (q, k, v))
-    k, v = (x if x.has_packed(-2) else packed_along(builder, x, -1) for x in (k, v))
-    q, k, v = (x.broadcast((*stack, *x.shape[-2:])) for x in (packed_along(builder, q, -1), k, v))
+@lowers(Attend, kernels=lambda *_: KERNELS)
+def _attend(builder: Builder, op: Attend, _result: TensorType, *inputs: View) -> View:
+    return attend(builder, op, *inputs)
+
+
+def attend(
+    builder: Builder,
+    op: Attend,
+    q: View,
+    k: View,
+    v: View,
+    mask: View | None = None,
+    lengths: View | None = None,
+    fresh: View | None = None,
+    sinks: View | None = None,
+    *,
+    rows: View = _NOTHING,
+    masks: View = _NOTHING,
+) -> View:
+    """The inputs must suit `Attend.check`. With `rows`, `k` and `v` lie in each page."""
+    (batches, heads, queries, depth), (_, groups, keys, value_depth) = q.shape, v.shape
+    halves = k.dtype != FLOAT32
+    q = packed_along(builder, q, -1)
+    if halves:
+        k, v = packed_along(builder, k, -1), packed_along(builder, v, -1)
+    if mask is not None:
+        mask = packed_along(builder, _in_lines(mask, keys), -1)
+        mask = mask.broadcast((batches, heads, queries, keys))
+    mask = mask or _NOTHING
+    lengths, sinks = (dense(builder, x) if x else _NOTHING for x in (lengths, sinks))
     # Heads side by side is what the reshape that follows wants.
-    shape = (*stack, queries, value_depth)
-    out = builder.empty(FLOAT32, shape, (0, 2, 1, 3) if len(shape) == 4 else None)
-    if mask is None:
-        mask = View(FLOAT32, shape, None, (0,) * len(shape), 0)  # the kernel skips a null mask
-    else:
-        mask = builder.placed(mask).broadcast((*mask.shape[:-1], keys))
-        mask = packed_along(builder, mask, -1).broadcast((*stack, queries, keys))
-    extents, stacking = coalesce(stack, [x.strides for x in (q, k, v, out, mask)])
-    if len(extents) > 2:
-        return None
+    out = builder.empty(FLOAT32, (batches, heads, queries, value_depth), (0, 2, 1, 3))
 
-    matrices, work = math.prod(stack), queries * keys
-    flops = 2 * matrices * work * (depth + value_depth)
+    flops = batches * heads * queries * keys * (2 * (depth + value_depth) + _SOFTMAX_FLOPS)
     nbytes = sum([x.nbytes for x in (q, k, v, out)])
-    query_block = _query_block(flops + 30 * matrices * work, nbytes, matrices, queries)
-    q_batch, k_batch, v_batch, out_batch, mask_batch = [(0, 0, *own)[-2] for own in stacking]
-    q_head, k_head, v_head, out_head, mask_head = [(0, *own)[-1] for own in stacking]
-    (k_row, k_column), (v_row, v_column) = matrix_strides(k), matrix_strides(v)
+    cut = _cut(batches * groups, heads // groups, queries, keys, value_depth, flops, nbytes)
+    is_single = queries == 1
+    partials = builder.empty(FLOAT32, (cut.partials,)) if is_single else _NOTHING
+    scale = 1 / math.sqrt(pinned(depth)) if op.scale is None else op.scale
+    window = min(op.window, records.ATTENTION_KEYS) if op.causal else 0
+    k_column, v_column = (x.dtype.itemsize if x.has_packed(3) else x.strides[3] for x in (k, v))
     record = AttentionRecord(
-        tile=builder.kernels[FLOAT_TILE], scale=float_bits(scale),
-        zero_masked_rows=op.zero_masked_rows, heads=extents[-1] if extents else 1,
-        queries=queries, query_block=query_block, keys=keys, depth=depth, value_depth=value_depth,
-        q=q.address, q_batch=q_batch, q_head=q_head, q_row=q.strides[-2],
-        k=k.address, k_batch=k_batch, k_head=k_head, k_row=k_row, k_column=k_column,
-        v=v.address, v_batch=v_batch, v_head=v_head, v_row=v_row, v_column=v_column,
-        out=out.address, out_batch=out_batch, out_head=out_head, out_row=out.strides[-2],
-        mask=mask.address, mask_batch=mask_batch, mask_head=mask_head, mask_row=mask.strides[-2],
+        phase=records.ATTEND, product=builder.kernels[_PRODUCT], copy=builder.kernels[COPY],
+        tasks=cut.tasks, scale=float_bits(scale), softcap=float_bits(abs(op.softcap)),
+        causal=op.causal, window=window,
+        zero_masked_rows=op.zero_masked_rows, zero_nan_rows=op.zero_nan_rows,
+        batches=batches, groups=groups, group_heads=heads // groups, queries=queries, keys=keys,
+        fresh=(fresh or q).shape[2], depth=depth, value_depth=value_depth, halves=halves,
+        shares=cut.shares, partials=partials.address, lengths=lengths.address,
+        sinks=sinks.address, rows=rows.address, masks=masks.address,
+        q=q.address, q_batch=q.strides[0], q_head=q.strides[1], q_row=q.strides[2],
+        k=k.address, k_batch=k.strides[0], k_head=k.strides[1], k_row=k.strides[2],
+        v=v.address, v_batch=v.strides[0], v_head=v.strides[1], v_row=v.strides[2],
+        k_column=k_column, v_column=v_column,
+        out=out.address, out_batch=out.strides[0], out_head=out.strides[1], out_row=out.strides[2],
+        mask=mask.address,
+        mask_batch=mask.strides[0], mask_head=mask.strides[1], mask_row=mask.strides[2],
     )  # fmt: skip
-    tasks = matrices * ceil_div(queries, query_block)
-    builder.add("attention", builder.kernels[ATTENTION], tasks, record, flops, nbytes)
+    builder.add("attention", builder.kernels[_ATTENTION], cut.tasks, record, flops, nbytes)
+    if is_single and not same(cut.merges, 0):
+        record = record._replace(phase=records.MERGE, tasks=cut.merges)
+        builder.add("attention", builder.kernels[_ATTENTION], cut.merges, record, 0, out.nbytes)
     return out
 
 
+def _in_lines(mask: View, keys: int) -> View:
+    """With all of its keys, but without what it only repeats, in case it has to be copied."""
+    mask = mask.broadcast((*mask.shape[:-1], keys))
+    pairs = zip(mask.shape[:-1], mask.strides, strict=False)
+    return mask.view((*[1 if same(stride, 0) else n for n, stride in pairs], keys), mask.strides)
+
+
+class _Cut(NamedTuple):
+    tasks: int
+    shares: int
+    merges: int
+    """Tasks of the step that merges the shares."""
+    partials: int
+    """Floats that are kept for it."""
+
+
 @deferred
-def _query_block(flops: int, nbytes: int, matrices: int, queries: int) -> int:
-    parts = ceil_div(count_tasks(flops, nbytes, each_core=2), matrices)
-    return block_size(queries, parts, ATTENTION_ROWS)
+def _cut(
+    groups: int, group_heads: int, queries: int, keys: int, depth: int, flops: int, nbytes: int
+) -> _Cut:
+    """`groups` counts the key heads of all batches, and `depth` is that of the values."""
+    units = groups * ceil_div(group_heads * queries, records.ATTENTION_COLUMNS)
+    if queries > 1 or keys <= POSITIONS:
+        return _Cut(min(units, count_tasks(flops, nbytes)), 1, 0, 0)
+    tasks, shares = count_tasks(flops, nbytes, each_core=2), 1
+    while units * shares < tasks and shares < records.ATTENTION_SPANS:
+        shares *= 2
+    if shares == 1:
+        return _Cut(min(units, count_tasks(flops, nbytes)), 1, 0, 0)
+    state = records.ATTENTION_STATE_VECTORS * target().lanes + target().padded(depth)
+    partials = groups * group_heads * records.ATTENTION_SPANS * state
+    return _Cut(units * shares, shares, min(units, count_tasks(0, partials)), partials)
 
 
-def _scale(op: Attention, factors: Sequence[View]) -> float | None:
-    scale = 1.0
-    for factor, divides in zip(factors, op.divides, strict=False):
-        if factor.value is None or factor.size != 1 or factor.rank > 2 or factor.dtype != FLOAT32:
-            return None
-        number = pinned(later(np.ndarray.item, factor.value))
-        if not 1 / _WIDEST_FACTOR <= abs(number) <= _WIDEST_FACTOR:
-            return None
-        scale *= 1 / number if divides else number
-    return scale if 1 / _WIDEST_FACTOR <= abs(scale) <= _WIDEST_FACTOR else None
+@lowers(Append, kernels=lambda *_: KERNELS)
+def _append(
+    builder: Builder, _op: Append, result: TensorType, past: View, new: View, lengths: View, _: View
+) -> View:
+    out = builder.empty(result.dtype, result.shape)
+    _add_append(builder, out, new, past=past, lengths=dense(builder, lengths))
+    return out
 
 
-def _fits(op: Attention, q: View, k: View, v: View, mask: View | None) -> bool:
-    given = [x for x in (q, k, v, mask) if x is not None]
-    if any(x.dtype != FLOAT32 or not x.size for x in given) or min(q.rank, k.rank, v.rank) < 2:
-        return False
-    (*stack, queries, depth), (keys, value_depth) = q.shape, v.shape[-2:]
-    wanted = [q.shape, (*stack, depth, keys), (*stack, keys, value_depth), (*stack, queries, keys)]
-    if k.shape[-2:] != (depth, keys) or not all(map(_broadcasts, given, wanted)):
-        return False
-    wide_keys, wide_values = target().padded(keys), target().padded(value_depth)
-    held = wide_keys * depth + keys * wide_values + ATTENTION_ROWS * (wide_keys + wide_values)
-    return 4 * held + 4096 <= SCRATCH_BYTES and op.softmax.axes(q.rank) == (q.rank - 1,)
+@lowers(AttendPages, kernels=lambda *_: KERNELS)
+def _attend_pages(
+    builder: Builder,
+    op: AttendPages,
+    _result: TensorType,
+    q: View,
+    new_keys: View,
+    new_values: View,
+    rows: View,
+    masks: View | None = None,
+    sinks: View | None = None,
+) -> View:
+    k, v = (_in_page(part, q.shape[0]) for part in (op.keys, op.values))
+    rows, masks = dense(builder, rows), dense(builder, masks or _NOTHING)
+    _add_append(builder, k, new_keys, rows=rows)
+    _add_append(builder, v, new_values, rows=rows)
+    return attend(builder, op.attend, q, k, v, sinks=sinks, rows=rows, masks=masks)
 
 
-def _broadcasts(x: View, shape: Shape) -> bool:
-    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
-    return x.rank <= len(shape) and all(same(own, 1) or own in (whole, 1) for own, whole in pairs)
+def _in_page(part: Part, batches: int) -> View:
+    _, *strides = dense_strides((1, part.groups, POSITIONS, part.depth), part.dtype.itemsize)
+    shape = (batches, part.groups, _USUAL_KEYS, part.depth)
+    return View(part.dtype, shape, None, (0, *strides), part.offset)
+
+
+def _add_append(
+    builder: Builder,
+    out: View,
+    new: View,
+    *,
+    past: View = _NOTHING,
+    lengths: View = _NOTHING,
+    rows: View = _NOTHING,
+) -> None:
+    batches, groups, fresh, depth = new.shape
+    nbytes = 2 * (out if rows is _NOTHING else new).nbytes
+    tasks = _append_tasks(batches * groups, nbytes)
+    record = AppendRecord(
+        phase=records.APPEND, copy=builder.kernels[COPY], tasks=tasks,
+        batches=batches, groups=groups, depth=depth, item=new.dtype.itemsize,
+        lengths=lengths.address, rows=rows.address, out=out.address, keys=out.shape[2],
+        past=past.address, past_keys=past.shape[2], past_batch=past.strides[0],
+        past_head=past.strides[1], past_row=past.strides[2], past_column=past.strides[3],
+        new=new.address, fresh=fresh, new_batch=new.strides[0],
+        new_head=new.strides[1], new_row=new.strides[2], new_column=new.strides[3],
+    )  # fmt: skip
+    builder.add("copy", builder.kernels[_ATTENTION], tasks, record, 0, nbytes)
+
+
+@deferred
+def _append_tasks(units: int, nbytes: int) -> int:
+    return min(units, count_tasks(0, nbytes, each_core=4))

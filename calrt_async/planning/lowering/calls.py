@@ -9,7 +9,7 @@ from calrt_async.errors import UnsupportedError
 from calrt_async.kernels.cache import KernelName
 from calrt_async.ops.base import Operator
 from calrt_async.planning.builder import Builder
-from calrt_async.planning.lowering import attention, gemm, pointwise
+from calrt_async.planning.lowering import attention, pointwise, spelt_attention
 from calrt_async.planning.lowering.lookup import LOWERINGS, Declared
 from calrt_async.planning.shape_arithmetic import results_of
 from calrt_async.planning.strides import View
@@ -20,7 +20,7 @@ def lower_call(builder: Builder, op: Operator, inputs: list[Any], always: bool) 
     if type(op) is Fused:
         return [pointwise.fused(builder, op, inputs)]
     if type(op) is Attention:
-        if y := attention.attend(builder, op, inputs):
+        if y := spelt_attention.attend(builder, op, inputs):
             return [y]
         for part, arguments in op.parts:
             inputs += lower_call(builder, part, [inputs[index] for index in arguments], False)
@@ -39,7 +39,7 @@ def kernels_of_call(op: Operator, inputs: list[Declared | None]) -> Iterator[Ker
         if op.producer is not None:
             yield from kernels_of_call(op.producer, inputs[: op.arity])
     elif type(op) is Attention:
-        yield from (attention.ATTENTION, gemm.FLOAT_TILE)
+        yield from attention.KERNELS
         for part, arguments in op.parts:
             given = [inputs[index] for index in arguments]
             yield from kernels_of_call(part, given)
