@@ -8,6 +8,7 @@ from .api.model_info import ModelInfo as ModelInfo
 from .api.quantization import dequantize as dequantize
 from .api.quantization import quantize as quantize
 from .api.runtime import Runtime as Runtime
+from .api.session import Session as Session
 from .api.static_model import StaticInstance as StaticInstance
 from .api.static_model import StaticModel as StaticModel
 from .backend.types import DeviceInfo as DeviceInfo

@@ -9,8 +9,9 @@ from calrt_async.devices.input_checks import InputChecker
 from calrt_async.errors import InputError
 from calrt_async.scheduler.dispatcher import Dispatcher
 from calrt_async.scheduler.future import Future
+from calrt_async.scheduler.model_queues import ModelQueues
 from calrt_async.scheduler.outputs import Outputs
-from calrt_async.scheduler.queues import Job, ModelQueues
+from calrt_async.scheduler.queues import Job
 
 
 def submit_buffers(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,18 +12,21 @@ from calrt_async.devices.request import snapshot
 from calrt_async.errors import InputError
 from calrt_async.scheduler.future import Future, result_or_cancel
 from calrt_async.scheduler.loops import running_loop
-from calrt_async.scheduler.queues import Job, ModelQueues
+from calrt_async.scheduler.model_queues import ModelQueues
+from calrt_async.scheduler.queues import Job
 from calrt_async.scheduler.streams import map_in_order
 from calrt_async.scheduler.supervisor import Supervisor, when_dropped
 
 if TYPE_CHECKING:
     from calrt_async.api.model_info import ModelInfo
+    from calrt_async.api.session import Session
     from calrt_async.core.tensors import TensorInfo
     from calrt_async.devices.buffers.buffer import InputBuffer, OutputBuffer
     from calrt_async.devices.deployment import Deployment
     from calrt_async.devices.placement import Placement
     from calrt_async.scheduler.outputs import Outputs
     from calrt_async.scheduler.stats import Stats
+    from calrt_async.scheduler.steps import Stepper
 
 _INLINE_TIME_PER_TURN = 0.002
 """Seconds of brief requests that one turn of an event loop runs itself; workers get the rest."""
@@ -52,6 +55,7 @@ class Model:
             x.placement for x in self._deployments if x.placement is not None
         )
         self._last_compute = 0.0
+        self._steppers: dict[Hashable, Stepper] = {}
         when_dropped(self, partial(supervisor.unload, queues))
 
     @property
@@ -174,6 +178,16 @@ class Model:
         start = partial(self._submit_item, finite_number("priority", priority))
         return map_in_order(start, inputs, whole_number("concurrency", concurrency))
 
+    def session(self, state: Mapping[str, str] | None = None) -> Session:
+        """Start a run of requests that carries state from each to the next.
+
+        `state` maps an input to the output that feeds it. By default, `past_key_values.*` pairs
+        with `present.*`. The state starts as zeros, with a batch of one and an empty cache.
+        """
+        from calrt_async.api.session import Session
+
+        return Session(self, self._stepper(state))
+
     def input_buffer(
         self, shapes: Mapping[str, Sequence[int]] | None = None, *, device: str | None = None
     ) -> InputBuffer:
@@ -237,6 +251,20 @@ class Model:
     @property
     def _deployments(self) -> list[Deployment]:
         return list(self._queue.pool.values())
+
+    def _stepper(self, state: Mapping[str, str] | None) -> Stepper:
+        from calrt_async.scheduler.steps import Stepper
+
+        self._dispatcher.check_open(self._queue)
+        if state is not None and not (isinstance(state, Mapping) and state):
+            raise InputError(f"the state must map inputs to outputs, not be {state!r}")
+        if state and not all(isinstance(name, str) for pair in state.items() for name in pair):
+            raise InputError(f"the state must map names to names, not be {state!r}")
+        key = None if state is None else frozenset(state.items())
+        if key not in self._steppers:
+            stepper = Stepper(self._dispatcher, self._queues, self._source.graph, state)
+            self._steppers.setdefault(key, stepper)
+        return self._steppers[key]
 
     def _submit_item(self, priority: float, inputs: Any) -> Future[Outputs]:
         # Copied even if the queue is full: a source may well fill the same array again.

@@ -29,6 +29,9 @@ from calrt_async.core.graph import Graph as Graph
 from calrt_async.core.graph import ModelSource as ModelSource
 from calrt_async.core.graph import Node as Node
 from calrt_async.core.limits import check_size as check_size
+from calrt_async.core.steps import Carry as Carry
+from calrt_async.core.steps import State as State
+from calrt_async.core.steps import Step as Step
 from calrt_async.core.tensors import TensorInfo as TensorInfo
 from calrt_async.core.tensors import TensorType as TensorType
 from calrt_async.core.tensors import aligned_bytes as aligned_bytes
@@ -38,6 +41,7 @@ from calrt_async.engine.executor import Memory as Memory
 from calrt_async.engine.pool import ExecutorPool as ExecutorPool
 from calrt_async.engine.program import Program as Program
 from calrt_async.engine.program import compile_graph as compile_graph
+from calrt_async.engine.sessions.keeper import StateKeeper as StateKeeper
 from calrt_async.formats.onnx_writer import write_onnx as write_onnx
 from calrt_async.formats.sources import read_model as read_model
 from calrt_async.kernels.team import Seat as Seat

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         Request,
     )
     from calrt_async.core.graph import Graph, ModelSource, Node
+    from calrt_async.core.steps import State, Step
     from calrt_async.core.tensors import TensorType
     from calrt_async.ops.base import Operator
 
@@ -184,5 +185,18 @@ def calrt_infer_brief(configured: Any, inputs: Sequence[Any]) -> Sequence[Any] |
     It runs on the caller's thread, which costs less than waking a worker, so it must not block.
     It takes no slot, and a model has one such call at a time. If it gives None or raises, the
     request goes to `calrt_infer`.
+    """
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def calrt_step(
+    device: Any, configured: Any, request: Request, steps: Sequence[Step]
+) -> Sequence[tuple[Sequence[Any], State]]:
+    """Run one step of each of several sessions as a batch, and keep their states on the device.
+
+    For each step, give the outputs that `step.carry.returned` names, and a new `State`. The one
+    that it started from must stay as it is. Raise `UnsupportedError` if the steps do not merge:
+    they then come one by one. Without this hook the core carries the state through `calrt_infer`.
     """
     raise NotImplementedError

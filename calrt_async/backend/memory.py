@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import mmap
 import threading
+from collections import deque
 
 import attrs
 import numpy as np
@@ -42,6 +43,7 @@ class DeviceMemory:
         self._gaps = _Gaps(capacity)
         self._used = self._peak = 0
         self._last_tag = self._last_cleared_tag = 0
+        self._abandoned: deque[int] = deque()
 
     def allocate(self, nbytes: int) -> int:
         """Reserve zeroed bytes and return their address, or raise `DeviceMemoryError`."""
@@ -49,6 +51,7 @@ class DeviceMemory:
             raise DeviceError(f"{self.name}: cannot allocate {nbytes} bytes")
         reserved = -(-max(nbytes, 1) // self._alignment) * self._alignment
         with self._lock:
+            self._collect()
             if reserved > self._gaps.largest:
                 raise DeviceMemoryError(
                     f"{self.name} has no room for {nbytes:,} bytes: "
@@ -66,14 +69,16 @@ class DeviceMemory:
     def free(self, address: int) -> None:
         """Give an allocation back. One that `clear` has already taken is ignored."""
         with self._lock:
-            if 0 < address >> TAG_SHIFT <= self._last_cleared_tag:
-                return
-            block, offset = self._find(address)
-            if offset:
-                raise DeviceError(f"{self.name}: {address:#x} is not the start of an allocation")
-            del self._blocks[address >> TAG_SHIFT]
-            self._gaps.give(block.start, block.reserved)
-            self._used -= block.reserved
+            self._free(address)
+
+    def abandon(self, address: int) -> None:
+        """`free` for a finalizer, which may strike inside the lock: then the next call does it."""
+        self._abandoned.append(address)
+        if self._lock.acquire(blocking=False):
+            try:
+                self._collect()
+            finally:
+                self._lock.release()
 
     def view(self, address: int, offset: int = 0, nbytes: int | None = None) -> np.ndarray:
         """The bytes from `address + offset`, by default to the end of their allocation."""
@@ -96,6 +101,7 @@ class DeviceMemory:
 
     def usage(self) -> MemoryUsage:
         with self._lock:
+            self._collect()
             return MemoryUsage(self._used, self._peak)
 
     def clear(self, *, keep_peak: bool = True) -> None:
@@ -107,6 +113,20 @@ class DeviceMemory:
             self._used = 0
             if not keep_peak:
                 self._peak = 0
+
+    def _collect(self) -> None:
+        while self._abandoned:
+            self._free(self._abandoned.popleft())
+
+    def _free(self, address: int) -> None:
+        if 0 < address >> TAG_SHIFT <= self._last_cleared_tag:
+            return
+        block, offset = self._find(address)
+        if offset:
+            raise DeviceError(f"{self.name}: {address:#x} is not the start of an allocation")
+        del self._blocks[address >> TAG_SHIFT]
+        self._gaps.give(block.start, block.reserved)
+        self._used -= block.reserved
 
     def _find(self, address: int) -> tuple[_Block, int]:
         tag, location = divmod(address, MAX_CAPACITY)

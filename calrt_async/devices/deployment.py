@@ -19,8 +19,10 @@ from calrt_async.errors import CalrtError, ClosedError
 if TYPE_CHECKING:
     from calrt_async.backend.types import DeviceTensor, LoadOptions
     from calrt_async.core.graph import ModelSource
+    from calrt_async.core.steps import Carry, Step
     from calrt_async.core.tensors import TensorType
     from calrt_async.devices.fallback.split_model import SplitModel
+    from calrt_async.devices.stepping import Reached, Stepping
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ class Deployment:
         self._strict = strict
         self._outputs = OutputChecker(device.name, source.graph, options.operators)
         self._runner: DevicePart | SplitModel | None = None
+        self._steppings: dict[Carry, Stepping] = {}
         self._refusals = self._briefs_to_skip = 0
         self._closed = False
         self._lock = threading.Lock()
@@ -93,6 +96,18 @@ class Deployment:
         results = yield from self.infer(request)
         yield Need.WORKER
         staging.store(self.device, results, outputs)
+
+    def step(self, request: RunningRequest, steps: Sequence[Step]) -> Pausing[list[Reached]]:
+        """Run steps of sessions as one batch. `UnsupportedError` says that they do not merge."""
+        carry, runner = steps[0].carry, self._runner or self._ready()
+        if (stepping := self._steppings.get(carry)) is None:
+            from calrt_async.devices.stepping import Stepping
+
+            stepping = Stepping(self.device.name, self.source.graph, self._options.operators, carry)
+            stepping = self._steppings.setdefault(carry, stepping)
+        if type(runner) is DevicePart and self.device.hooks.step is not None:
+            return stepping.on_device(runner, request, steps)
+        return stepping.on_host(self.infer, request, steps)
 
     def output_types(self, inputs: Sequence[TensorType]) -> Sequence[TensorType] | None:
         with self.device.in_use(), self._lock:

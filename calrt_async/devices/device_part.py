@@ -7,6 +7,7 @@ from typing import Any
 
 from calrt_async.backend.types import DeviceTensor, LoadOptions
 from calrt_async.core.graph import ModelSource
+from calrt_async.core.steps import Step
 from calrt_async.core.tensors import TensorType
 from calrt_async.devices.detached_seat import DetachedSeat
 from calrt_async.devices.hooks import around, typed_error
@@ -40,6 +41,16 @@ class DevicePart:
             raise
         if request.not_before is not None:
             yield from _hold_back(request)
+        return results
+
+    def step(self, request: RunningRequest, steps: Sequence[Step]) -> Pausing[Any]:
+        try:
+            hook = self._device.require("step")
+            results = hook(self._device.handle, self.configured, request, steps)
+        except Exception:
+            yield from _hold_back(request)
+            raise
+        yield from _hold_back(request)
         return results
 
     def output_types(self, inputs: Sequence[TensorType]) -> Sequence[TensorType] | None:

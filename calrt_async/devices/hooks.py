@@ -39,6 +39,7 @@ class Hooks:
     output_types: Hook | None
     activation_bytes: Hook | None
     infer_brief: Hook | None
+    step: Hook | None
     infer_wrappers: Sequence[pluggy.HookImpl] = ()
     """Those of `calrt_infer`, innermost first, for `around`."""
 
@@ -52,7 +53,7 @@ def bind_hooks(manager: pluggy.PluginManager, plugin: object, owner: str) -> Hoo
         for caller in (manager.hook.calrt_infer, manager.hook.calrt_submit)
     )
     if of_infer or (of_submit and bound["submit"]):
-        bound["infer_brief"] = None  # A wrapper expects to see every request.
+        bound["infer_brief"] = bound["step"] = None  # A wrapper expects to see every request.
     if of_infer and not of_submit and bound["infer"]:
         bound["submit"] = None  # One that knows only `calrt_infer` may expect to stay on a thread.
     return Hooks(**bound, infer_wrappers=of_infer)

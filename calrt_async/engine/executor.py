@@ -69,8 +69,6 @@ class Executor:
         self._repeat: Repeat | None = None
         self.held_bytes = self.used_bytes = 0
         """The memory that it keeps between runs, and how much of that the last run needed."""
-        self._constants = {n: x.value for n, x in program.constants.items() if x.value is not None}
-        self._positions = {name: index for index, name in enumerate(program.staged.outputs)}
 
         self._seat: Seat
         self._arena_used = 0
@@ -94,14 +92,25 @@ class Executor:
         Sequences and strings always stay on the host. `on_step` gets `perf_counter` start and end.
         """
         try:
-            if self._repeat is not None and out is None and on_work is None and on_step is None:
-                outputs = self._repeat.run(self._program.sole_inputs(inputs), seat)
+            repeat, is_plain = self._repeat, out is None and on_work is None and on_step is None
+            if is_plain and repeat is not None and repeat.segment is self._program.direct_segment:
+                outputs = repeat.run(self._program.sole_inputs(inputs), seat)
                 if outputs is not None:
                     return outputs
             self._seat, self._on_work, self._on_step = seat, on_work, on_step
             return self._run_afresh(inputs, out)
         except MemoryError as error:
             raise DeviceMemoryError(f"the host is out of memory: {error}") from error
+
+    def run_derived(
+        self, program: Program, inputs: Sequence[Any], seat: Seat, **watchers: Any
+    ) -> list[Any]:
+        """`run` for a program that was derived from this one's, in the same memory."""
+        own, self._program = self._program, program
+        try:
+            return self.run(inputs, seat, **watchers)
+        finally:
+            self._program = own
 
     def close(self) -> None:
         """Give all memory back."""
@@ -186,16 +195,19 @@ class Executor:
         if len(inputs) != len(staged.inputs):
             raise InputError(f"a graph of {len(staged.inputs)} inputs was given {len(inputs)}")
         values = outer | dict(zip(staged.inputs, inputs, strict=True))
+        constants = self._program.constants
 
         def fetch(name: str) -> Any:
-            return values[name] if name in values else self._constants.get(name)
+            if name in values:
+                return values[name]
+            return constants[name].value if name in constants else None
 
         for stage, expiring in zip(staged.stages, staged.expiring, strict=True):
             if isinstance(stage, Segment):
                 arrays = [np.asarray(values[name], order="C") for name in stage.inputs]
                 plan = self._program.plan(stage, arrays, self._seat.raise_if_cancelled)
                 for name, y in zip(stage.outputs, plan.outputs, strict=True):
-                    if delivery and (index := self._positions.get(name)) is not None:
+                    if delivery and (index := self._program.positions.get(name)) is not None:
                         values[name] = delivery[1][index] = self._output(index, y, delivery[0])
                     else:
                         values[name] = np.empty(y.shape, y.dtype)

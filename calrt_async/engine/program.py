@@ -1,6 +1,7 @@
 """A compiled model, and the cache of its plans."""
 
 import contextlib
+import copy
 import logging
 import threading
 from collections import OrderedDict
@@ -13,7 +14,7 @@ import numpy as np
 from calrt_async.compiler.draft import Draft, Scope
 from calrt_async.compiler.failures import raise_for
 from calrt_async.compiler.passes import OPTIMISATIONS, optimise
-from calrt_async.compiler.stages import Segment, stage
+from calrt_async.compiler.stages import Segment, Staged, stage
 from calrt_async.compiler.weights import gather_weights
 from calrt_async.core.graph import Graph, Node
 from calrt_async.core.limits import check_size
@@ -96,36 +97,51 @@ def _create_operators(
 class Program:
     """A compiled graph: immutable apart from its bounded plan cache, and shared by threads."""
 
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+
     def __init__(self, draft: Draft, weights: np.ndarray | None = None) -> None:
-        self.inputs, self.outputs = draft.graph.inputs, draft.graph.outputs
-        self.staged = stage(draft)
-        kernels = KernelSet(self.staged.segments(), draft.scope)
-        self.weights, self.constants = gather_weights(draft.scope, draft.reads())
+        scope, staged = draft.scope, stage(draft)
+        self._kernels = KernelSet(staged.segments(), scope)
+        self.weights, self.constants = gather_weights(scope, draft.reads())
         """Every constant that kernels read, packed in one flat uint8 array."""
         if weights is not None:
             self._adopt(weights)
-        self._planners = {
-            s: Planner(s, self.constants, kernels, [*map(draft.scope.shape, s.inputs)])
-            for s in self.staged.segments()
-        }
         self.closing = contextlib.ExitStack()
+        # The draft is kept for sessions, but must not keep the model's file mapped.
+        scope.packed.clear()
+        scope.constants = {name: _stand_in(x) for name, x in self.constants.items()}
+        graph = attrs.evolve(draft.graph, nodes=(), constants={})
+        self._arrange(attrs.evolve(draft, graph=graph), staged)
+
+    def derive(self, draft: Draft) -> "Program":
+        """The program of another draft that has the same scope, on the same weights."""
+        derived = copy.copy(self)
+        derived._arrange(draft, stage(draft))
+        return derived
+
+    def _arrange(self, draft: Draft, staged: Staged) -> None:
+        self.draft, self.staged = draft, staged
+        self.inputs, self.outputs = draft.graph.inputs, draft.graph.outputs
+        self._planners = {
+            s: Planner(s, self.constants, self._kernels, [*map(draft.scope.shape, s.inputs)])
+            for s in staged.segments()
+        }
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._plan_bytes = 0
         self._lock = threading.Lock()
+        self.positions = {name: index for index, name in enumerate(staged.outputs)}
 
-        stages = self.staged.stages
+        stages = staged.stages
         self.sole_segment = (
             stages[0] if len(stages) == 1 and isinstance(stages[0], Segment) else None
         )
         """The whole model, if its shapes follow from those of its inputs."""
         sole = self.sole_segment
-        self.direct_segment = sole if sole and sole.outputs == self.staged.outputs else None
+        self.direct_segment = sole if sole and sole.outputs == staged.outputs else None
         """The same, if its plan also writes every output, so that nothing is left to copy."""
         read = self.sole_segment.inputs if self.sole_segment else []
-        self._read = None if read == self.staged.inputs else [*map(self.staged.inputs.index, read)]
-        # Branches keep the scope alive, but must not keep the model's file mapped.
-        draft.scope.constants.clear()
-        draft.scope.packed.clear()
+        self._read = None if read == staged.inputs else [*map(staged.inputs.index, read)]
 
     def _adopt(self, block: np.ndarray) -> None:
         # Rewrites and plans have constants' values built in, so no other bytes would be right.
@@ -214,7 +230,7 @@ class Program:
                 raise UnsupportedError(
                     f"the shapes inside this model depend on the value of {unknown}"
                 )
-            plan = self.plan(segment, [_stand_in(types[name]) for name in segment.inputs])
+            plan = self.plan(segment, [_checked_stand_in(types[name]) for name in segment.inputs])
             types.update(zip(segment.outputs, plan.outputs, strict=True))
             footprint = Footprint(plan.arena_bytes, (), plan.steps)
         outputs = [TensorType(types[name].dtype, types[name].shape) for name in self.staged.outputs]
@@ -239,12 +255,16 @@ def _sample(info: TensorInfo) -> np.ndarray:
     shape = [
         n if isinstance(n, int) else _TRIAL_EXTENT if axis else 1 for axis, n in enumerate(extents)
     ]
-    return _stand_in(TensorType(np.dtype(info.dtype), tuple(shape)))
+    return _checked_stand_in(TensorType(np.dtype(info.dtype), tuple(shape)))
+
+
+def _checked_stand_in(x: TensorType) -> np.ndarray:
+    check_size(x.shape, x.dtype.itemsize)
+    return _stand_in(x)
 
 
 def _stand_in(x: TensorType) -> np.ndarray:
     """An array of this type that takes no memory."""
     if x.value is not None:
         return x.value
-    check_size(x.shape, x.dtype.itemsize)
     return np.broadcast_to(np.zeros((), x.dtype), x.shape)

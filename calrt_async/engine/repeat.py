@@ -18,15 +18,15 @@ from calrt_async.planning.plan import FIRST_INPUT, Plan
 class Repeat:
     """The bound plan of `segment` for the inputs that `key` stands for. It has no numpy step."""
 
-    __slots__ = ("_binding", "_key", "_segment", "_steps")
+    __slots__ = ("_binding", "_key", "_steps", "segment")
 
     def __init__(self, segment: Segment, key: Hashable, binding: Binding) -> None:
-        self._segment, self._key, self._binding = segment, key, binding
+        self.segment, self._key, self._binding = segment, key, binding
         self._steps = len(binding.plan.nodes)
 
     def run(self, inputs: Sequence[Any], seat: Seat) -> list[ndarray] | None:
         """Give fresh outputs, or None if these are not inputs that the plan can read."""
-        if plan_key(self._segment, inputs) != self._key:
+        if plan_key(self.segment, inputs) != self._key:
             return None
         binding, region, outputs = self._binding, FIRST_INPUT, []
         plan, addresses = binding.plan, binding.addresses

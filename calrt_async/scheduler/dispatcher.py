@@ -231,7 +231,7 @@ class Dispatcher:
         if queue.closed:
             raise ClosedError(queue.closed)
         is_idle = self.workers.idle and not (self._backlog or self._resumable)
-        if is_idle and job.copied and not queue.batching and (slots := queue.free_slots(job)):
+        if is_idle and job.copied and not queue.gathers and (slots := queue.free_slots(job)):
             run = Run(queue, slots, [job], self.outcomes.trace)  # There is no line to stand in.
             to_the_end(self._start, run, self.workers.choose())
             return
@@ -287,10 +287,12 @@ class Dispatcher:
             if not queue.jobs:
                 del self._backlog[queue]
             elif slots := queue.free_slots(head := queue.jobs[0]):
-                jobs, patience = queue.batch_for(head)
+                running = (run.jobs[0] for run in self.runs if run.queue is queue)
+                jobs, patience = queue.batch_for(head, running)
                 if patience <= 0:
                     return Run(queue, slots, jobs, self.outcomes.trace)
-                self.alarm.set(queue, time.monotonic() + patience, self.poll)
+                if jobs:
+                    self.alarm.set(queue, time.monotonic() + patience, self.poll)
         return None
 
     def _start(self, run: Run, worker: Worker) -> None:

@@ -83,6 +83,7 @@ class Outcomes:
     def fail(
         self, job: Job, error: BaseException, meters: Sequence[Meter], effects: Effects
     ) -> None:
+        job.inputs = ()  # They may hold a session's state, which is not to outlast the step.
         effects.append(partial(job.future._fail, error))
         for meter in meters:
             meter.failed += 1

@@ -23,7 +23,7 @@ class Timing:
 class Outputs(Mapping[str, Any]):
     """A request's outputs by name, in graph order. The arrays are the caller's to keep."""
 
-    __slots__ = ("_compute", "_modelled", "_queue", "_transfer", "_values", "device")
+    __slots__ = ("_compute", "_modelled", "_queue", "_state", "_transfer", "_values", "device")
 
     def __init__(
         self,
@@ -33,8 +33,9 @@ class Outputs(Mapping[str, Any]):
         transfer: float,
         compute: float,
         modelled: float | None,
+        state: Any = None,
     ) -> None:
-        self._values = values
+        self._values, self._state = values, state
         # A `Timing` is made only on demand, because most callers never look.
         self._queue = queue
         self._transfer = transfer

@@ -6,14 +6,12 @@ import itertools
 import time
 from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
-
-from calrt_async.scheduler.stats import Meter
 
 if TYPE_CHECKING:
     from calrt_async.devices.buffers.buffer import BufferJob
@@ -23,6 +21,7 @@ if TYPE_CHECKING:
     from calrt_async.scheduler.future import Future
     from calrt_async.scheduler.outputs import Outputs
     from calrt_async.scheduler.slots import Slots
+    from calrt_async.scheduler.stats import Meter
 
 _load, _place = attrgetter("load"), attrgetter("place")
 _arrivals = itertools.count()
@@ -37,46 +36,14 @@ class QueueOptions:
     """Seconds for which jobs outlive the loss of their last device."""
 
 
-class ModelQueues:
-    """A model's queues, and the counts of its requests."""
+class QueueOwner(Protocol):
+    """The model that a queue belongs to."""
 
-    def __init__(
-        self, name: str, pool: dict[Slots, Deployment], overall: Meter, options: QueueOptions
-    ) -> None:
-        self.name = name
-        self.meter = Meter()
-        self.meters = (overall, self.meter)
-        self.main = Queue(self, pool, options)
-        plain = QueueOptions(capacity=options.capacity)
-        self.pinned = {each: Queue(self, {slots: each}, plain) for slots, each in pool.items()}
-        """Requests on device buffers queue by device, so that none holds up another's."""
-        self.queues = [self.main, *self.pinned.values()]
-        self.uncounted: list[float] = []
-        """The times of brief requests, which are added without the lock and counted in bulk."""
+    name: str
+    meters: tuple[Meter, Meter]
+    uncounted: list[float]
 
-    def close(self, reason: str) -> None:
-        for queue in self.queues:
-            queue.closed = queue.closed or reason
-
-    def leave(self, slots: Slots, reason: str) -> None:
-        """Take no more jobs for a device. If it is the last, it still gets those that wait."""
-        self.pinned[self.main.pool[slots]].closed = reason
-        if others := {key: each for key, each in self.main.pool.items() if key is not slots}:
-            self.main.pool = others
-        else:
-            self.close(reason)
-
-    def forget(self, queue: Queue) -> None:
-        """Drop the emptied queue of a device that was left."""
-        self.pinned = {key: each for key, each in self.pinned.items() if each is not queue}
-        self.queues = [self.main, *self.pinned.values()]
-
-    def count_brief_requests(self) -> None:
-        latencies = self.uncounted[:]
-        del self.uncounted[: len(latencies)]
-        for meter in (*self.meters, next(iter(self.main.pool)).meter):  # a pool has none
-            meter.completed += len(latencies)
-            meter.latencies += latencies
+    def count_brief_requests(self) -> None: ...
 
 
 class Job:
@@ -128,13 +95,15 @@ class Queue:
     """
 
     def __init__(
-        self, model: ModelQueues, pool: dict[Slots, Deployment], options: QueueOptions
+        self, model: QueueOwner, pool: dict[Slots, Deployment], options: QueueOptions
     ) -> None:
         self.model = model
         self.pool = pool
         """Replaced, and never changed, so that it can be read without the lock."""
         self.capacity, self.batching = options.capacity, options.batching
         self.grace_period = options.grace_period
+        self.gathers = self.batching is not None
+        """Whether a job may have to wait for others, though a worker is free."""
         self.sole = next(iter(pool.values())) if len(pool) == 1 and not self.batching else None
         """Where a request surely runs, and by itself."""
         self.closed: str | None = None
@@ -189,8 +158,11 @@ class Queue:
         fit = [slots for slots in fit if slots.is_trusted()] or fit
         return min([slots for slots in fit if slots.has_room()], key=_load, default=None)
 
-    def batch_for(self, head: Job) -> tuple[list[Job], float]:
-        """The jobs of the next run, and how much longer to wait for more to join them."""
+    def batch_for(self, head: Job, running: Iterable[Job]) -> tuple[list[Job], float]:
+        """The jobs of the next run, and how much longer to wait for more to join them.
+
+        `running` has a job of each of this queue's runs.
+        """
         if self.batching is None or head.batch_key is None:
             return [head], 0.0
         limit = self.batching.max_rows

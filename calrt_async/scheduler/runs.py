@@ -10,6 +10,7 @@ from calrt_async.devices.request import Need, Pause, Pausing, RunningRequest, sn
 from calrt_async.errors import CalrtError, DeviceError, Interrupted
 from calrt_async.scheduler.batching import Batching, split
 from calrt_async.scheduler.outputs import Outputs
+from calrt_async.scheduler.step_queue import StepJob, StepQueue
 
 if TYPE_CHECKING:
     from calrt_async.devices.buffers.buffer import BufferJob
@@ -116,6 +117,7 @@ class Run:
             transfer,
             compute if compute > 0.0 else 0.0,
             request.modelled_time,
+            job.hand_over() if type(job) is StepJob else None,
         )
 
     def _run_jobs(self) -> Pausing[None]:
@@ -129,7 +131,9 @@ class Run:
             names = self.queue.model.name, self.slots.device.name
             request.on_step = partial(self.trace._add_step, *names)
         job = jobs[0]
-        if len(jobs) > 1:
+        if type(self.queue) is StepQueue:
+            self.results = yield from self.queue.run(cast("list[StepJob]", jobs), request)
+        elif len(jobs) > 1:
             yield from self._run_batch()
         elif job.buffers is not None:
             yield from self._run_between_buffers(job, job.buffers)

@@ -19,7 +19,8 @@ from calrt_async.errors import ClosedError, DeviceError, DeviceLostError
 from calrt_async.scheduler.chores import Chores
 from calrt_async.scheduler.dispatcher import Dispatcher
 from calrt_async.scheduler.future import Future
-from calrt_async.scheduler.queues import ModelQueues, Queue, QueueOptions
+from calrt_async.scheduler.model_queues import ModelQueues
+from calrt_async.scheduler.queues import Queue, QueueOptions
 from calrt_async.scheduler.runs import Run
 from calrt_async.scheduler.slots import Slots
 
@@ -239,7 +240,8 @@ class Supervisor:
 
     def _evict(self, model: ModelQueues) -> None:
         self._drain(model.queues)
-        self.dispatcher.alarm.clear(model.main)
+        for queue in model.queues:
+            self.dispatcher.alarm.clear(queue)
         for deployment in model.pinned:
             deployment.close()
         with self.dispatcher.lock:
@@ -275,8 +277,8 @@ class Supervisor:
             queue.pool[slots].close()
         self._devices.release(slots.device)
         with self.dispatcher.lock:
-            for queue in pinned:
-                queue.model.forget(queue)
+            for model in models:
+                model.forget(slots)
             del self._slots[slots.device], self._releases[slots.device]
         log.info("released %s", slots.device.name)
 

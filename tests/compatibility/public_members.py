@@ -20,8 +20,8 @@ MEMBERS = {
         "InputBuffer": f"csrs device in_flight release {_MAPPING}",
         "MemoryUsage": "__init__ peak used",
         "Model": """closed devices infer infer_buffers infer_buffers_sync infer_sync info
-            input_buffer inputs map name output_buffer outputs placement queue_full ready stats
-            submit submit_buffers unload""",
+            input_buffer inputs map name output_buffer outputs placement queue_full ready session
+            stats submit submit_buffers unload""",
         "ModelInfo": """activation_bytes api_version csrs date inputs metadata name node_count
             outputs parameter_bytes producer revision tool_version""",
         "NodePlacement": "device macs name op_type outputs reason",
@@ -32,6 +32,7 @@ MEMBERS = {
         "Quantization": "__init__ axis scale zero_point",
         "Runtime": """__init__ aclose close closed device devices load load_sync operators
             plugin_problems stats threads trace""",
+        "Session": "close closed infer infer_sync reset",
         "StaticInstance": "arena close inputs outputs run",
         "StaticModel": "__init__ arena_alignment arena_bytes bind close info new_arena parameters",
         "Stats": """batches cancelled completed failed health latency_p50 latency_p90 latency_p99
@@ -44,6 +45,7 @@ MEMBERS = {
         "AsyncNpuBackend": "calrt_submit",
         "BackendInfo": "__init__ api_version name",
         "BriefExecutor": "__init__ run",
+        "Carry": "batch_axes returned skips_blanks sources",
         "ConfiguredModel": "options program source",
         "DeviceMemory": "__init__ allocate clear free size usage view",
         "DeviceTensor": "__init__ address dtype shape",
@@ -59,12 +61,12 @@ MEMBERS = {
         "Node": "attributes domain inputs label name op_type opset outputs subgraphs",
         # What `plugins/emu`, the template for a simulator, overrides or calls.
         "Npu": """__init__ copy_from_device copy_to_device free infer lose_memory memory name
-            release resolve simulator""",
+            release resolve simulator step""",
         "NpuBackend": """calrt_activation_bytes calrt_allocate calrt_backend calrt_close
             calrt_configure calrt_copy_from_device calrt_copy_to_device calrt_discover calrt_free
             calrt_infer calrt_infer_resident calrt_memory_usage calrt_open calrt_output_types
-            calrt_release calrt_reset calrt_set_power_mode calrt_simulator create_npu describe
-            device_type link_class name settings_class""",
+            calrt_release calrt_reset calrt_set_power_mode calrt_simulator calrt_step create_npu
+            describe device_type link_class name settings_class""",
         "NpuSettings": """count ddr_gb_per_s memory_mb pace retries slots sram_mb sram_mhz tops
             watchdog""",
         "OperatorRegistry": "implements",
@@ -77,6 +79,9 @@ MEMBERS = {
         "Simulator": f"__init__ {_SIMULATOR}",
         "SimulatorStats": """bytes_to_device bytes_to_host faults modelled_compute_time
             modelled_download_time modelled_pipelined_time modelled_upload_time requests""",
+        "State": "batch_key prefix",
+        "StateKeeper": "__init__ close step",
+        "Step": "carry inputs state",
         "StepInfo": "__init__ flops kind name nbytes",
         "TensorType": "__init__ dtype nbytes of rank shape size value",
         "Work": "steps",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -20,12 +20,14 @@ from calrt_async.backend.types import DeviceTensor, MemoryUsage
 from calrt_async.core.alarm import Alarm
 from calrt_async.engine.pool import ExecutorPool
 from calrt_async.engine.program import compile_graph
+from calrt_async.engine.sessions.keeper import StateKeeper
 from calrt_async.errors import DeviceMemoryError
 from calrt_async.planning.plan import Work
 
 if TYPE_CHECKING:
     from calrt_async.backend.types import DeviceInfo, Host, LoadOptions, PowerMode, Request
     from calrt_async.core.graph import ModelSource
+    from calrt_async.core.steps import State, Step
 
 
 class Npu(SimulatedDevice):
@@ -126,11 +128,13 @@ class Npu(SimulatedDevice):
             workspaces=ExecutorPool(
                 partial(Workspace, program, address, self.memory, self.reserve)
             ),
+            states=StateKeeper(program, self.memory, reserve=self.reserve),
         )
         self._models.add(model)
         return model
 
     def release(self, model: ConfiguredModel) -> None:
+        model.states.close()
         model.workspaces.close()
         self._models.discard(model)
         self.free(model.weights_address)
@@ -142,19 +146,60 @@ class Npu(SimulatedDevice):
         self, model: ConfiguredModel, request: Request, into: Sequence[DeviceTensor] | None = None
     ) -> Sequence[Any]:
         """Upload, compute and download; with `into`, leave the outputs in those device tensors."""
+
+        def compute(workspace: Workspace, inputs: Sequence[Any]) -> tuple[Sequence[Any], float]:
+            return self.compute(model, workspace, request, inputs, into)
+
+        return self._serve(model, request, request.inputs, compute)
+
+    def step(
+        self, model: ConfiguredModel, request: Request, steps: Sequence[Step]
+    ) -> list[tuple[Sequence[Any], State]]:
+        """As `infer`, but only what the steps feed and return crosses the link."""
+        states: list[State] = []
+        fed = [x for step in steps for x in step.inputs.values()]
+        compute = partial(self._compute_steps, model, request, steps, states)
+        outputs, each = self._serve(model, request, fed, compute), len(steps[0].carry.returned)
+        return [(outputs[i * each : (i + 1) * each], state) for i, state in enumerate(states)]
+
+    def _compute_steps(
+        self,
+        model: ConfiguredModel,
+        request: Request,
+        steps: Sequence[Step],
+        states: list[State],
+        workspace: Workspace,
+        inputs: Sequence[Any],
+    ) -> tuple[list[Any], float]:
+        arrived = iter(inputs)
+        here = [x._replace(inputs={name: next(arrived) for name in x.inputs}) for x in steps]
+        plans: list[Work] = []
+        results = model.states.step(
+            here, workspace, request.seat, on_work=plans.append, on_step=request.on_step
+        )
+        states += [state for _, state in results]
+        return [y for ys, _ in results for y in ys], sum(map(self._roofline.seconds, plans))
+
+    def _serve(
+        self,
+        model: ConfiguredModel,
+        request: Request,
+        values: Sequence[Any],
+        run: Callable[[Workspace, Sequence[Any]], tuple[Sequence[Any], float]],
+    ) -> Sequence[Any]:
         arrival = time.monotonic()
         stall = self.admit(request, since=model.power_cycle)
         workspace = model.workspaces.take()
         try:
             started = time.perf_counter()
-            sent = _arrays(request.inputs)
+            sent = _arrays(values)
             received = workspace.room_for(sent)
             bytes_in = workspace.input_bytes
             upload = self._link.transfer(sent, received, bytes_in, True)
-            inputs = _replace_arrays(request.inputs, received)
+            inputs = _replace_arrays(values, received)
             uploaded = time.perf_counter()
 
-            outputs, compute = self.compute(model, workspace, request, inputs, into)
+            outputs, compute = run(workspace, inputs)
 
             computed = time.perf_counter()
             sent = _arrays(outputs)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         Request,
     )
     from calrt_async.core.graph import ModelSource
+    from calrt_async.core.steps import State, Step
     from calrt_async.core.tensors import TensorType
 
 
@@ -151,3 +152,9 @@ class NpuBackend:
         outputs: Sequence[DeviceTensor],
     ) -> None:
         device.infer(configured, request, outputs)
+
+    @hookimpl
+    def calrt_step(
+        self, device: Npu, configured: ConfiguredModel, request: Request, steps: Sequence[Step]
+    ) -> Sequence[tuple[Sequence[Any], State]]:
+        return device.step(configured, request, steps)

@@ -11,6 +11,7 @@ from calrt_async.core.graph import ModelSource
 from calrt_async.engine.executor import Executor
 from calrt_async.engine.pool import ExecutorPool
 from calrt_async.engine.program import Program
+from calrt_async.engine.sessions.keeper import StateKeeper
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -22,6 +23,7 @@ class ConfiguredModel:
     power_cycle: int
     """The weights are gone once the NPU's own count has moved past this."""
     workspaces: ExecutorPool["Workspace"]
+    states: StateKeeper
 
 
 class Workspace(Executor):

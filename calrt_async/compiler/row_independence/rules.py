@@ -54,7 +54,7 @@ def _avoiding(node: NodeFacts, batch: BatchAxis, axes: Iterable[int]) -> BatchAx
     return batch
 
 
-def _along(axes: Callable[[Any, NodeFacts], Iterable[int]]) -> Rule:
+def along(axes: Callable[[Any, NodeFacts], Iterable[int]]) -> Rule:
     """An operator that keeps the rank of its first input, and works along some of its axes."""
 
     def rule(node: NodeFacts) -> BatchAxis:
@@ -301,7 +301,7 @@ def _einsum(node: NodeFacts) -> BatchAxis:
     )
 
 
-def _with_batch_axes(node: NodeFacts, axes: dict[int, int]) -> BatchAxis:
+def with_batch_axes(node: NodeFacts, axes: dict[int, int]) -> BatchAxis:
     """The inputs in `axes` have one entry for each row on that axis; the others are weights."""
     node.require_fixed(but=tuple(axes))
     present = {index: axis for index, axis in axes.items() if node.get(index)}
@@ -312,7 +312,7 @@ def _with_batch_axes(node: NodeFacts, axes: dict[int, int]) -> BatchAxis:
 
 def _recurrent(node: NodeFacts) -> list[BatchAxis]:
     axis = 0 if getattr(node.op, "layout", 0) else 1
-    batch = _with_batch_axes(node, {0: axis, 4: 0, 5: axis, 6: axis})
+    batch = with_batch_axes(node, {0: axis, 4: 0, 5: axis, 6: axis})
     return [batch.at(2 * axis), batch.at(axis), batch.at(axis)]
 
 
@@ -330,13 +330,13 @@ _REDUCTIONS = "Sum Mean Prod Max Min L1 L2 SumSquare LogSum LogSumExp"
 
 _GROUPS: list[tuple[Iterable[str], Rule]] = [
     (filter(None, _classes(elementwise, activations)), _broadcast),
-    (("Identity", "Dropout", "Cast", "CastLike", "BitCast", "Clip"), _along(lambda op, node: ())),
-    (_PER_SAMPLE.split(), _along(_per_sample)),
-    (("Softmax", "LogSoftmax", "Hardmax"), _along(lambda op, node: op.axes(len(node.shape)))),
+    (("Identity", "Dropout", "Cast", "CastLike", "BitCast", "Clip"), along(lambda op, node: ())),
+    (_PER_SAMPLE.split(), along(_per_sample)),
+    (("Softmax", "LogSoftmax", "Hardmax"), along(lambda op, node: op.axes(len(node.shape)))),
     (("LayerNormalization", "RMSNormalization"), _layer_normalization),
-    (("Split", "LpNormalization", "TopK"), _along(lambda op, node: [op.axis])),
-    (("CumSum", "CumProd"), _along(lambda op, node: listed(None, node[1].type) or ())),
-    (("QuantizeLinear", "DequantizeLinear"), _along(_quantized_axes)),
+    (("Split", "LpNormalization", "TopK"), along(lambda op, node: [op.axis])),
+    (("CumSum", "CumProd"), along(lambda op, node: listed(None, node[1].type) or ())),
+    (("QuantizeLinear", "DequantizeLinear"), along(_quantized_axes)),
     (("ArgMax", "ArgMin"), _dropping(lambda op, node: [op.axis])),
     (
         [f"Reduce{name}" for name in _REDUCTIONS.split()],
@@ -356,10 +356,10 @@ RULES: dict[str, Rule] = {name: rule for names, rule in _GROUPS for name in name
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
     "Gemm": _gemm,
-    "GridSample": lambda node: _with_batch_axes(node, {0: 0, 1: 0}),
+    "GridSample": lambda node: with_batch_axes(node, {0: 0, 1: 0}),
     "MatMul": _product,
     "MatMulInteger": _quantized_product(right=1),
-    "Pad": _along(lambda op, node: np.flatnonzero(np.any(op.widths(*node.types), axis=1))),
+    "Pad": along(lambda op, node: np.flatnonzero(np.any(op.widths(*node.types), axis=1))),
     "QLinearMatMul": _quantized_product(right=3),
     "Range": _range,
     "Reshape": _reshape,
@@ -367,6 +367,6 @@ RULES: dict[str, Rule] = {name: rule for names, rule in _GROUPS for name in name
     "Squeeze": _dropping(_axes),
     "Tile": _tile,
     "Transpose": _transpose,
-    "Trilu": _along(lambda op, node: (-2, -1)),
+    "Trilu": along(lambda op, node: (-2, -1)),
     "Unsqueeze": _unsqueeze,
 }

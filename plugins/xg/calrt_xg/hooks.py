@@ -25,6 +25,9 @@ if TYPE_CHECKING:
         ModelSource,
         Program,
         Request,
+        State,
+        StateKeeper,
+        Step,
         TensorType,
     )
 
@@ -42,6 +45,7 @@ class Configured:
     program: Program
     brief: BriefExecutor
     executors: ExecutorPool[Executor]
+    states: StateKeeper
 
 
 @hookimpl
@@ -99,16 +103,18 @@ def calrt_memory_usage(device: DeviceMemory) -> MemoryUsage:
 
 
 @hookimpl
-def calrt_configure(model: ModelSource, options: LoadOptions) -> Configured:
+def calrt_configure(device: DeviceMemory, model: ModelSource, options: LoadOptions) -> Configured:
     program = backend.compile_graph(
         model.graph, operators=options.operators, disable=options.disable
     )
     executors = backend.ExecutorPool(lambda: backend.Executor(program))
-    return Configured(program, backend.BriefExecutor(program), executors)
+    states = backend.StateKeeper(program, device)
+    return Configured(program, backend.BriefExecutor(program), executors, states)
 
 
 @hookimpl
 def calrt_release(configured: Configured) -> None:
+    configured.states.close()
     configured.executors.close()
     configured.program.close()
 
@@ -122,6 +128,17 @@ def calrt_infer(device: DeviceMemory, configured: Configured, request: Request) 
 @hookimpl
 def calrt_infer_brief(configured: Configured, inputs: Sequence[Any]) -> list[Any] | None:
     return configured.brief.run(inputs)
+
+
+@hookimpl
+def calrt_step(
+    device: DeviceMemory, configured: Configured, request: Request, steps: Sequence[Step]
+) -> Sequence[tuple[Sequence[Any], State]]:
+    executor = configured.executors.take()
+    try:
+        return configured.states.step(steps, executor, request.seat, on_step=request.on_step)
+    finally:
+        configured.executors.give_back(executor)
 
 
 @hookimpl

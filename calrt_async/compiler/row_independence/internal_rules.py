@@ -1,0 +1,42 @@
+"""The rules for operators that only rewrites create, so that a compiled graph can be followed."""
+
+import attrs
+import numpy as np
+
+from calrt_async.compiler import internal_ops as internal
+from calrt_async.compiler.row_independence.facts import BatchAxis, NodeFacts
+from calrt_async.compiler.row_independence.rules import RULES, Rule, along, with_batch_axes
+from calrt_async.core.tensors import TensorType
+from calrt_async.ops.base import Operator
+from calrt_async.ops.checks import broadcast
+
+
+@attrs.frozen
+class Pointwise(internal.KernelOnly):
+    """Stands for any formula."""
+
+    result: np.dtype
+
+    def infer_types(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return (TensorType(self.result, broadcast(*[x.shape for x in inputs])),)
+
+
+def _rows_first(node: NodeFacts) -> BatchAxis:
+    return with_batch_axes(node, dict.fromkeys(range(len(node.inputs)), 0))
+
+
+def _recur(node: NodeFacts) -> list[BatchAxis]:
+    batch = with_batch_axes(node, {0: 1, 2: 1} | ({3: 1} if node.op.cell == "LSTM" else {}))
+    return [batch.at(2), batch.at(1), batch.at(1)]
+
+
+_POINTWISE = (
+    Pointwise, internal.Affine, internal.Quotient, internal.Centre, internal.Encode, internal.Whole,
+)  # fmt: skip
+
+INTERNAL_RULES: dict[type[Operator], Rule] = dict.fromkeys(_POINTWISE, RULES["Add"]) | {
+    internal.PackedMatMul: along(lambda op, node: [-1]),
+    internal.PackedConv: RULES["Conv"],
+    internal.Interleave: _rows_first,
+    internal.Recur: _recur,
+}

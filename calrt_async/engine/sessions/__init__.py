@@ -1,0 +1,1 @@
+"""Steps of sessions: their state, and running several of them as one batch."""

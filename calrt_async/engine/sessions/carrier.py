@@ -1,0 +1,125 @@
+"""Carries tensors from a step's outputs to the next one's inputs, for one step or a batch."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from calrt_async.compiler.draft import Draft
+from calrt_async.core.steps import Carry, Step
+from calrt_async.core.tensors import TensorInfo
+from calrt_async.engine.sessions.merging import Axes, Batch, Merger
+from calrt_async.engine.sessions.storage import Kept, Storage
+from calrt_async.errors import DeviceError
+
+Result = tuple[list[Any], "Tensors"]
+"""The outputs that a step returns, and the state that it reached."""
+
+
+class Tensors:
+    """A `State` of plain tensors."""
+
+    __slots__ = ("carrier", "kept", "shapes")
+
+    def __init__(self, carrier: "Carrier", kept: Mapping[str, Kept]) -> None:
+        self.carrier, self.kept = carrier, kept
+        self.shapes = tuple([x.array.shape for x in kept.values()])
+
+    def read(self, name: str) -> np.ndarray:
+        return self.kept[name].array
+
+    def batch_key(self, inputs: Mapping[str, Any]) -> Hashable | None:
+        key = self.carrier.carry.key_of(inputs, inputs)
+        return None if key is None else (key, self.shapes)
+
+    def prefix(self, positions: int) -> "Tensors | None":
+        return None
+
+
+class Carrier:
+    """For one graph, which is run between `gather` and `scatter`."""
+
+    def __init__(
+        self,
+        carry: Carry,
+        storage: Storage,
+        inputs: Sequence[TensorInfo],
+        outputs: Sequence[TensorInfo],
+        draft: Callable[[], Draft],
+    ) -> None:
+        """`draft` gives the graph as the proof for batching is to follow it."""
+        self.carry, self.storage = carry, storage
+        self._inputs, self._draft = inputs, draft
+        self.names = [info.name for info in inputs]
+        positions = {info.name: index for index, info in enumerate(outputs)}
+        self._returned = [positions[name] for name in carry.returned]
+        self._sources = {
+            name: None if source is None else positions[source]
+            for name, source in carry.sources.items()
+            if source is None or source in positions
+        }
+
+    def values(self, step: Step) -> list[Any]:
+        """A step's inputs in graph order, with the state's among them."""
+        inputs, state = step.inputs, self.own_state(step)
+        return [inputs[name] if name in inputs else state.read(name) for name in self.names]
+
+    def own_state(self, step: Step) -> Any:
+        if step.state is not None and step.state.carrier.storage is not self.storage:
+            raise DeviceError(
+                "the session's state went with its device's memory, in a reset or a loss: "
+                "reset the session"
+            )
+        return step.state
+
+    def gather(self, steps: Sequence[Sequence[Any]], rows: int | None = None) -> Batch:
+        """Join several steps' `values`, or raise `UnsupportedError`."""
+        if len(steps) == 1:
+            return Batch(steps[0])
+        return self._merger.merge(steps, self._count_rows(steps[0]) if rows is None else rows)
+
+    def scatter(self, steps: Sequence[Step], batch: Batch, outputs: Sequence[Any]) -> list[Result]:
+        return [
+            (returned, Tensors(self, kept)) for returned, kept in self.share(steps, batch, outputs)
+        ]
+
+    def share(
+        self, steps: Sequence[Step], batch: Batch, outputs: Sequence[Any]
+    ) -> list[tuple[list[Any], dict[str, Kept]]]:
+        """What each step returns, and what it keeps. No two share memory."""
+        shares = []
+        for step, own in zip(steps, batch.split(outputs), strict=True):
+            kept = {name: self._keep(step, name, own, at) for name, at in self._sources.items()}
+            is_shared = batch.steps > 1 or len(own) == len(self._returned)
+            shares.append(([own[i].copy() if is_shared else own[i] for i in self._returned], kept))
+        return shares
+
+    def _keep(self, step: Step, name: str, outputs: Sequence[Any], source: int | None) -> Kept:
+        if source is not None:
+            y = outputs[source]
+            if not (self.carry.skips_blanks and y.shape[:1] == (0,)):
+                return self.storage.keep(y)
+        if name in step.inputs:
+            return self.storage.keep(step.inputs[name])
+        return step.state.kept.get(name) or self.storage.keep(step.state.read(name))
+
+    def _count_rows(self, values: Sequence[Any]) -> int:
+        for name, axis in self.carry.batch_axes.items():
+            return (*values[self.names.index(name)].shape, *[1] * (axis + 1))[axis]
+        return 1
+
+    @cached_property
+    def _merger(self) -> Merger:
+        axes = self.carry.batch_axes
+        labels = {x.shape[axes[x.name]] for x in self._inputs if x.name in axes and x.shape}
+        return Merger(self._draft(), [self._guess_axes(x, labels) for x in self._inputs])
+
+    def _guess_axes(self, info: TensorInfo, labels: set[Any]) -> Axes:
+        if info.name in self.carry.batch_axes:
+            return (self.carry.batch_axes[info.name],)
+        if info.shape is None:
+            return 0, None
+        dynamic = [axis for axis, size in enumerate(info.shape) if not isinstance(size, int)]
+        named = [axis for axis in dynamic if info.shape[axis] and info.shape[axis] in labels]
+        return *(named or dynamic), None

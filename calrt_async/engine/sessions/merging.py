@@ -1,0 +1,122 @@
+"""Joins steps of equal shapes along whichever axes hold the batch, where that changes no answer."""
+
+import itertools
+import logging
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from calrt_async.compiler.draft import Draft
+from calrt_async.compiler.row_independence.facts import BatchAxis, Fact
+from calrt_async.compiler.row_independence.proof import follow
+from calrt_async.core.tensors import Shape, TensorType
+from calrt_async.errors import UnsupportedError
+
+log = logging.getLogger(__name__)
+
+Axes = tuple[int | None, ...]
+"""Each tensor's batch axis. None stands for one that all rows share."""
+
+_CACHED_PROOFS = 256
+_MOST_GUESSES = 8
+_FOLLOWED_ELEMENTS = 8
+
+
+class Batch(NamedTuple):
+    inputs: Sequence[Any]
+    steps: int = 1
+    output_axes: Axes = ()
+
+    def split(self, outputs: Sequence[Any]) -> list[Sequence[Any]]:
+        """Each step's outputs. They may be views, which are not to be kept or handed out."""
+        if self.steps == 1:
+            return [outputs]
+        parts = []
+        for y, axis in zip(outputs, self.output_axes, strict=True):
+            if axis is None:
+                parts.append([y] * self.steps)
+            else:
+                before, rows, after = y.shape[:axis], y.shape[axis], y.shape[axis + 1 :]
+                apart = y.reshape(*before, self.steps, rows // self.steps, *after)
+                parts.append(list(np.moveaxis(apart, axis, 0)))
+        return list(zip(*parts, strict=True))
+
+
+class _RowType(NamedTuple):
+    dtype: np.dtype
+    shape: Shape
+    """For one row."""
+    value: bytes | None
+
+
+class Merger:
+    def __init__(self, draft: Draft, guesses: Sequence[Axes]) -> None:
+        """`guesses` has, for each input, what its batch axis could be, the likeliest first."""
+        self._draft, self._guesses = draft, guesses
+        self._prove = lru_cache(_CACHED_PROOFS)(self._follow)
+
+    def merge(self, steps: Sequence[Sequence[Any]], rows: int) -> Batch:
+        """Join steps of that many rows each, or raise `UnsupportedError`."""
+        columns = list(zip(*steps, strict=True))
+        if not all(map(_are_alike, columns)):
+            raise UnsupportedError("the steps' tensors differ in shape")
+        options = [
+            [axis for axis in guesses if _fits(column, axis, rows)]
+            for column, guesses in zip(columns, self._guesses, strict=True)
+        ]
+        for axes in itertools.islice(itertools.product(*options), _MOST_GUESSES):
+            # A proof that needs no values serves them all, so that is tried first.
+            for by_value in (False, True):
+                types = tuple(map(_row_type, steps[0], axes, itertools.repeat(by_value)))
+                if (output_axes := self._prove(axes, types)) is not None:
+                    inputs = [
+                        column[0] if axis is None else np.concatenate(column, axis)
+                        for column, axis in zip(columns, axes, strict=True)
+                    ]
+                    return Batch(inputs, len(steps), output_axes)
+        raise UnsupportedError("the model is not known to keep these steps apart")
+
+    def _follow(self, axes: Axes, types: tuple[_RowType, ...]) -> Axes | None:
+        inputs = [
+            Fact(_as_type(x), None if axis is None else BatchAxis(axis))
+            for axis, x in zip(axes, types, strict=True)
+        ]
+        try:
+            outputs = follow(self._draft, inputs)
+        except UnsupportedError as error:
+            log.info("steps with batch axes %s run unmerged: %r", axes[:8], str(error))
+            return None
+        if any(y.slope is not None or not _is_row_after_row(y) for y in outputs):
+            return None
+        return tuple(y.batch.axis if y.batch else None for y in outputs)
+
+
+def _are_alike(column: Sequence[Any]) -> bool:
+    kinds: set[Hashable] = {(x.shape, x.dtype) if type(x) is np.ndarray else None for x in column}
+    return len(kinds) == 1 and None not in kinds
+
+
+def _fits(column: Sequence[np.ndarray], axis: int | None, rows: int) -> bool:
+    first = column[0]
+    if axis is not None:
+        return axis < first.ndim and first.shape[axis] == rows
+    content = first.tobytes()
+    return all(x.tobytes() == content for x in column)
+
+
+def _row_type(x: np.ndarray, axis: int | None, by_value: bool) -> _RowType:
+    if axis is not None:
+        return _RowType(x.dtype, (*x.shape[:axis], 1, *x.shape[axis + 1 :]), None)
+    is_followed = by_value and x.size <= _FOLLOWED_ELEMENTS and x.dtype.kind in "iub"
+    return _RowType(x.dtype, x.shape, x.tobytes() if is_followed else None)
+
+
+def _as_type(x: _RowType) -> TensorType:
+    value = None if x.value is None else np.frombuffer(x.value, x.dtype).reshape(x.shape)
+    return TensorType(x.dtype, x.shape, value)
+
+
+def _is_row_after_row(y: Fact) -> bool:
+    return y.batch is None or y.batch.inner == y.type.shape[y.batch.axis]

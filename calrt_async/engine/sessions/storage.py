@@ -1,0 +1,64 @@
+"""Where states keep their tensors. Memory goes back when nothing refers to it any more."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+
+class AddressSpace(Protocol):
+    """A `DeviceMemory`."""
+
+    def allocate(self, nbytes: int) -> int: ...
+    def view(self, address: int) -> np.ndarray: ...
+    def abandon(self, address: int) -> None: ...
+
+
+class Lease:
+    """Holds an allocation. Its bytes stay safe to touch even if the device has lost them."""
+
+    __slots__ = ("_address", "_storage", "data")
+
+    def __init__(self, storage: "DeviceStorage", address: int, data: np.ndarray) -> None:
+        self._storage, self._address, self.data = storage, address, data
+
+    def __del__(self) -> None:
+        self._storage.give_back(self._address)
+
+
+class Kept(NamedTuple):
+    array: np.ndarray
+    lease: Lease | None = None
+
+
+class Storage:
+    """On the host."""
+
+    def keep(self, x: np.ndarray) -> Kept:
+        """`x` is the caller's to give away, unless it is a view."""
+        return Kept(x if x.base is None else x.copy())
+
+
+class DeviceStorage(Storage):
+    def __init__(self, memory: AddressSpace, reserve: Callable[[int], int] | None) -> None:
+        self._memory, self._reserve = memory, reserve or memory.allocate
+        self._leased: dict[int, bool] = {}
+
+    def lease(self, nbytes: int) -> Lease:
+        address = self._reserve(nbytes)
+        self._leased[address] = True
+        return Lease(self, address, self._memory.view(address))
+
+    def keep(self, x: np.ndarray) -> Kept:
+        lease = self.lease(x.nbytes)
+        array = np.ndarray(x.shape, x.dtype, lease.data)
+        array[...] = x
+        return Kept(array, lease)
+
+    def give_back(self, address: int) -> None:
+        if self._leased.pop(address, False):
+            self._memory.abandon(address)
+
+    def close(self) -> None:
+        for address in [*self._leased]:
+            self.give_back(address)

@@ -1,0 +1,134 @@
+"""Where the steps of sessions wait for their device, and which of them run together.
+
+Steps that could share a batch never run side by side, as each run would read all the weights.
+They gather while one runs, and then wait a moment for its members to come back with their next.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+from calrt_async.devices.request import Pausing, RunningRequest
+from calrt_async.errors import UnsupportedError
+from calrt_async.scheduler.queues import Job, Queue, QueueOptions, QueueOwner
+
+if TYPE_CHECKING:
+    from calrt_async.core.steps import State, Step
+    from calrt_async.devices.deployment import Deployment
+    from calrt_async.scheduler.slots import Slots
+
+MAX_STEPS = 64
+"""In one batch."""
+
+_PATIENCE = 0.002
+_LOOK_AHEAD = 4 * MAX_STEPS
+_REMEMBERED_KEYS = 4096
+
+
+class Cohort:
+    """The steps that one run has finished."""
+
+    __slots__ = ("awaited", "deadline", "ended")
+
+    def __init__(self, awaited: int, started: float) -> None:
+        self.awaited = awaited
+        """How many of their sessions usually come straight back, and have yet to."""
+        self.ended = perf_counter()
+        self.deadline = self.ended + min(self.ended - started, _PATIENCE)
+
+
+class PinnedState(NamedTuple):
+    """A state, and where its steps have to run."""
+
+    value: State
+    queue: StepQueue
+    cohort: Cohort | None = None
+
+    def prefix(self, positions: int) -> PinnedState | None:
+        value = self.value.prefix(positions)
+        return None if value is None else PinnedState(value, self.queue)
+
+
+class StepJob(Job):
+    """Its one input is the `Step`."""
+
+    __slots__ = ("came_from", "is_prompt", "reached")
+    reached: PinnedState
+
+    def __init__(self, queue: StepQueue, step: Step, priority: float) -> None:
+        super().__init__(queue, (step,), priority)
+        self.copied = True
+        self.came_from: Cohort | None = None
+        self.is_prompt = True
+        """Whether it followed its session's last step at once."""
+
+    def follow(self, cohort: Cohort | None) -> None:
+        if cohort is not None:
+            self.came_from, self.is_prompt = cohort, self.submitted < cohort.ended + _PATIENCE
+
+    def hand_over(self) -> PinnedState:
+        """Give up the state that it reached, and the last, so that their holders can free them."""
+        reached, self.inputs = self.reached, ()
+        del self.reached
+        return reached
+
+
+class StepQueue(Queue):
+    def __init__(
+        self, model: QueueOwner, slots: Slots, deployment: Deployment, options: QueueOptions
+    ) -> None:
+        super().__init__(model, {slots: deployment}, options)
+        self.slots, self._deployment = slots, deployment
+        self.sole, self.gathers = None, True
+        self._last = Cohort(0, perf_counter())
+        self._apart: set[Hashable] = set()
+        """The keys of steps that turned out not to merge."""
+
+    def add(self, job: Job) -> None:
+        job = cast("StepJob", job)
+        if job.came_from is not None:
+            job.came_from.awaited -= 1
+            job.came_from = None
+        if job.batch_key in self._apart:
+            job.batch_key = None
+        super().add(job)
+
+    def batch_for(self, head: Job, running: Iterable[Job]) -> tuple[list[Job], float]:
+        busy = {job.batch_key for job in running} - {None}
+        jobs: list[Job] = []
+        for index, job in enumerate(self.jobs):
+            if len(jobs) == MAX_STEPS or index == _LOOK_AHEAD:
+                break
+            if jobs:
+                if job.batch_key == jobs[0].batch_key:
+                    jobs.append(job)
+            elif job.batch_key is None:
+                return [job], 0.0
+            elif job.batch_key not in busy:
+                jobs.append(job)
+        if not jobs:
+            return [], math.inf
+        if self.closed or self._last.awaited <= 0 or len(jobs) == MAX_STEPS:
+            return jobs, 0.0
+        return jobs, self._last.deadline - perf_counter()
+
+    def run(
+        self, jobs: Sequence[StepJob], request: RunningRequest
+    ) -> Pausing[dict[Job, dict[str, Any]]]:
+        """The work of a run. Unlike the other methods, it is called without the lock."""
+        started = perf_counter()
+        try:
+            results = yield from self._deployment.step(request, [job.inputs[0] for job in jobs])
+        except UnsupportedError:
+            if len(jobs) > 1:
+                if len(self._apart) >= _REMEMBERED_KEYS:
+                    self._apart = set()
+                self._apart.add(jobs[0].batch_key)
+            raise
+        cohort = self._last = Cohort(sum([job.is_prompt for job in jobs]), started)
+        for job, (_, state) in zip(jobs, results, strict=True):
+            job.reached = PinnedState(state, self, cohort)
+        return {job: outputs for job, (outputs, _) in zip(jobs, results, strict=True)}

@@ -1,0 +1,99 @@
+"""Turns the steps of sessions into jobs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from calrt_async.core.steps import Step
+from calrt_async.devices.input_checks import InputChecker
+from calrt_async.devices.request import snapshot
+from calrt_async.devices.state_inputs import find_state
+from calrt_async.kernels.pages import POSITIONS
+from calrt_async.scheduler.step_queue import StepJob
+
+if TYPE_CHECKING:
+    from calrt_async.core.graph import Graph
+    from calrt_async.scheduler.dispatcher import Dispatcher
+    from calrt_async.scheduler.future import Future
+    from calrt_async.scheduler.model_queues import ModelQueues
+    from calrt_async.scheduler.outputs import Outputs
+    from calrt_async.scheduler.step_queue import PinnedState, StepQueue
+
+
+class Stepper:
+    """Serves all the sessions of a model that carry the same state. Any thread may call it.
+
+    A step leaves the state that it starts from as it is. Its outputs have the next as `_state`.
+    """
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        model: ModelQueues,
+        graph: Graph,
+        pairs: Mapping[str, str] | None,
+    ) -> None:
+        self._dispatcher, self._model = dispatcher, model
+        self.carry, self._states = find_state(graph, pairs)
+        self._plain = [info for info in graph.inputs if info.name not in self.carry.sources]
+        self._plain_names = [info.name for info in self._plain]
+        self._check_plain = InputChecker(self._plain).check
+        self._check_state = {x.info.name: InputChecker([x.info]).check for x in self._states}
+        self._turns = itertools.count()
+
+    def submit(
+        self, inputs: Any, state: PinnedState | None, *, priority: float = 0
+    ) -> Future[Outputs]:
+        """Start a step from `state`, or with None from the start. This never blocks."""
+        return self.start(self.check(inputs), state, priority)
+
+    def check(self, given: Any) -> dict[str, Any]:
+        """Copies of the inputs, with those of the state that are being set."""
+        fed = {}
+        if isinstance(given, Mapping) and not self._check_state.keys().isdisjoint(given):
+            checks = self._check_state
+            fed = {n: check({n: given[n]})[0].copy() for n, check in checks.items() if n in given}
+            given = {name: x for name, x in given.items() if name not in fed}
+        return dict(zip(self._plain_names, snapshot(self._check_plain(given)), strict=True), **fed)
+
+    def start(
+        self, inputs: dict[str, Any], state: PinnedState | None, priority: float
+    ) -> Future[Outputs]:
+        carry = self.carry
+        if state is None:
+            queue, inputs = self._choose_queue(), self._with_zeros(inputs)
+            job = StepJob(queue, Step(carry, inputs, None), priority)
+            key = carry.key_of(inputs, inputs)
+        else:
+            job = StepJob(state.queue, Step(carry, inputs, state.value), priority)
+            job.follow(state.cohort)
+            key = state.value.batch_key(inputs)
+        job.batch_key = None if key is None else (carry, key)
+        return self._dispatcher.submit(job, wait=True)
+
+    def nbytes(self, positions: int) -> int:
+        """About what one state takes once its cache has that many positions."""
+        whole_pages = -(-positions // POSITIONS) * POSITIONS
+        return sum([x.nbytes(whole_pages) for x in self._states])
+
+    def _choose_queue(self) -> StepQueue:
+        """New sessions go to the devices of a pool in turn, but for those that are failing."""
+        queues = [self._model.stepping[each] for each in self._model.main.pool.values()]
+        present = [queue for queue in queues if not queue.all_lost()] or queues
+        fit = [queue for queue in present if queue.slots.health == "healthy"] or present
+        return fit[next(self._turns) % len(fit)]
+
+    def _with_zeros(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        sizes = {
+            label: size
+            for info in reversed(self._plain)
+            if isinstance(x := inputs[info.name], np.ndarray)
+            for label, size in zip(info.shape or (), x.shape, strict=False)
+            if isinstance(label, str)
+        }
+        missing = [x for x in self._states if x.info.name not in inputs]
+        return inputs | {x.info.name: x.zeros(sizes) for x in missing}
