@@ -35,11 +35,11 @@ class Call:
 
 @attrs.frozen(eq=False)
 class Packed:
-    """A constant that is written straight into the program's weights, from `source`."""
+    """A constant that is written straight into the program's weights, from `sources`."""
 
     dtype: np.dtype
     size: int
-    source: np.ndarray
+    sources: Sequence[np.ndarray]
     fill: Callable[[np.ndarray], None]
     kernels: Sequence[KernelName] = ()
     """Those that `fill` calls."""

@@ -5,10 +5,11 @@ from typing import Any, Literal
 import attrs
 import numpy as np
 
-from calrt_async.core.dtypes import FLOAT32
+from calrt_async.core.dtypes import FLOAT32, INDICES
 from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
 from calrt_async.kernels.formula import Formula, Role
+from calrt_async.kernels.weight_formats import FLOATS, WeightFormat
 from calrt_async.ops.base import Operator
 from calrt_async.ops.checks import broadcast, require_dtype, require_rank, require_shape
 from calrt_async.ops.conv import Convolution, ConvTranspose
@@ -68,10 +69,10 @@ class PackedProduct(KernelOnly):
     """Inputs: x and the packed weights; with bytes, also the last three fields of `GemmRecord`."""
 
     weight_shape: Shape
-    arithmetic: str = "float"
+    format: WeightFormat = FLOATS
 
     def check(self, x: TensorType, _weights: TensorType, *zeros: TensorType | None) -> None:
-        require_dtype(x, (FLOAT32 if self.arithmetic == "float" else UINT8,))
+        require_dtype(x, (self.format.operand,))
         if zeros and zeros[0] is not None:
             require_dtype(zeros[0], (UINT8,))
             require_shape(zeros[0], (1,) * zeros[0].rank, "the zero point")
@@ -83,7 +84,7 @@ class PackedProduct(KernelOnly):
 
     @property
     def result(self) -> np.dtype:
-        return FLOAT32 if self.arithmetic == "float" else INT32
+        return self.format.sums
 
 
 @attrs.frozen(kw_only=True)
@@ -94,6 +95,22 @@ class PackedMatMul(PackedProduct):
 
     def infer_types(self, x: TensorType, *_: Any) -> tuple[TensorType, ...]:
         return (TensorType(self.result, product_shape(x.shape, self.weight_shape)),)
+
+
+@attrs.frozen(kw_only=True)
+class PackedGather(KernelOnly):
+    """Columns of a `PackedMatMul`'s weights, each as a row. Inputs: the indices and the weights."""
+
+    weight_shape: Shape
+    format: WeightFormat
+    is_strict: bool
+    """Whether an index out of range is an error. Otherwise it gives zeros."""
+
+    def check(self, indices: TensorType, _weights: TensorType) -> None:
+        require_dtype(indices, INDICES)
+
+    def infer_types(self, indices: TensorType, _weights: TensorType) -> tuple[TensorType, ...]:
+        return (TensorType(FLOAT32, (*indices.shape, self.weight_shape[0])),)
 
 
 @attrs.frozen(kw_only=True)

@@ -23,7 +23,9 @@ _KEEPING_SIGN = _names("""
     Reciprocal ReduceSum ReduceMean ReduceMax ReduceMin GlobalAveragePool GlobalMaxPool MaxPool""")
 _NEVER_NEGATIVE = _names("Abs Relu HardSigmoid ReduceL1 ReduceL2 ReduceSumSquare")
 _POSITIVE = _names("Exp Sigmoid Softplus Softmax")
-_DEQUANTIZING = _names("DequantizeLinear MatMulInteger ConvInteger QLinearConv QLinearMatMul")
+_DEQUANTIZING = _names("""
+    DequantizeLinear MatMulInteger ConvInteger QLinearConv QLinearMatMul MatMulNBits
+    GatherBlockQuantized""")
 _QUANTIZING = _names("QuantizeLinear DynamicQuantizeLinear")
 _WITH_POLES = _names("""
     Div Reciprocal Pow Sqrt Log Log1p ReduceLogSum LpNormalization MeanVarianceNormalization

@@ -82,18 +82,19 @@ def _fill(block: np.ndarray, pending: deque[tuple[str, Weight, int]], scope: Sco
         stored = np.ndarray(x.shape, x.dtype, block, offset)
         block[offset + x.nbytes : offset + x.nbytes + -x.nbytes % ALIGNMENT] = 0
         if name in scope.packed:
-            source = scope.packed[name].source
+            sources = scope.packed[name].sources
             scope.packed[name].fill(stored)
         else:
-            source = stored[...] = scope.constants[name]
+            stored[...] = scope.constants[name]
+            sources = [scope.constants[name]]
             stored.flags.writeable = False
             x.value = stored
         unreleased += x.nbytes
-        if unreleased > _RELEASE_BYTES and _release_if_mapped(source):
+        if unreleased > _RELEASE_BYTES and any(map(release_if_mapped, sources)):
             unreleased = 0
 
 
-def _release_if_mapped(array: np.ndarray) -> bool:
+def release_if_mapped(array: np.ndarray) -> bool:
     """Take a mapped file out of resident memory, so that weights are not held twice at the peak."""
     owner: Any = array
     while isinstance(owner, np.ndarray):

@@ -94,61 +94,6 @@ def _gemm(call: _Call) -> str:
     return f"{body} real = {product} {call.quantized(7, like=0)}"
 
 
-def _matmul_n_bits(call: _Call) -> str | None:
-    """Weights of a few bits, in blocks along the inner axis. They are unpacked once, at load."""
-    bits, block = call.integer("bits", 4), call.integer("block_size")
-    if bits not in (2, 4, 8) or block < 1 or call.has(4) or call.integer("weight_prepacked"):
-        return None
-    inner, columns = call.integer("K"), call.integer("N")
-    shifts = range(0, 8, bits)
-
-    def unpacked(name: str, packed: str, count: int) -> str:
-        return f"""
-            {name}_bytes = Reshape ({packed}, by_column)
-            {name}_shifted = BitShift <direction = "RIGHT"> ({name}_bytes, shifts)
-            {name}_fields = BitwiseAnd ({name}_shifted, mask)
-            {name}_rows = Flatten ({name}_fields)
-            {name}_count = Constant <value_ints = [{count}]> ()
-            {name} = Slice ({name}_rows, start, {name}_count, along)"""
-
-    body = f"""
-        by_column = Constant <value_ints = [{columns}, -1, 1]> ()
-        shifts = Constant <value = uint8[{len(shifts)}] {{{", ".join(map(str, shifts))}}}> ()
-        mask = Constant <value = uint8 {{{(1 << bits) - 1}}}> ()
-        start = Constant <value_ints = [0]> ()
-        along = Constant <value_ints = [1]> ()
-        steps = Reshape (x2, by_column)
-        scales = Flatten (steps)
-        {unpacked("codes", "x1", inner)}"""
-    dequantize = f"DequantizeLinear <axis = 1, block_size = {block}>"
-    if not call.has(3):
-        middle = f"uint8[1] {{{1 << (bits - 1)}}}"
-        body += f" blocks = Shape (scales) zeros = ConstantOfShape <value = {middle}> (blocks)"
-        body += f" weights = {dequantize} (codes, scales, zeros)"
-    elif call.dtypes[3] is None or call.dtypes[3] == np.uint8:
-        body += unpacked("zeros", "x3", -(-inner // block))
-        body += f" weights = {dequantize} (codes, scales, zeros)"
-    else:  # real numbers, one for each block, which DequantizeLinear cannot take
-        body += f"""
-            first = Constant <value_int = 0> ()
-            one = Constant <value_int = 1> ()
-            inner = Constant <value_int = {inner}> ()
-            block = Constant <value_int = {block}> ()
-            positions = Range (first, inner, one)
-            blocks = Div (positions, block)
-            zeros_by_column = Reshape (x3, by_column)
-            zeros = Flatten (zeros_by_column)
-            each_zero = Gather <axis = 1> (zeros, blocks)
-            each_scale = Gather <axis = 1> (scales, blocks)
-            real_codes = CastLike (codes, scales)
-            centred = Sub (real_codes, each_zero)
-            weights = Mul (centred, each_scale)"""
-    product = (
-        "product = MatMul (x0, b) y0 = Add (product, x5)" if call.has(5) else "y0 = MatMul (x0, b)"
-    )
-    return f"{body} b = Transpose (weights) {product}"
-
-
 def _gelu(approximate: str, call: _Call) -> str:
     gelu = f'Gelu <approximate = "{approximate}">'
     return f"biased = Add (x0, x1) y0 = {gelu} (biased)" if call.has(1) else f"y0 = {gelu} (x0)"
@@ -177,7 +122,6 @@ BODIES: Final[dict[str, Callable[[_Call], str | None]]] = {
     "DequantizeLinear": lambda call: call.dequantized("y0", 0, call.integer("axis", 1)),
     "FastGelu": partial(_gelu, "tanh"),
     "Gelu": partial(_gelu, "none"),
-    "MatMulNBits": _matmul_n_bits,
     "QGemm": _gemm,
     "QLinearAdd": partial(_binary, "Add"),
     "QLinearAveragePool": partial(_unary, _POOL),
@@ -197,7 +141,6 @@ BODIES: Final[dict[str, Callable[[_Call], str | None]]] = {
 # An attribute from a later ONNX Runtime may change the meaning, so a node with one is left alone.
 ATTRIBUTES: Final = {
     "DequantizeLinear": "axis",
-    "MatMulNBits": "K N accuracy_level bits block_size weight_prepacked",
     "QGemm": "alpha transA transB",
     "QLinearAveragePool": "auto_pad ceil_mode channels_last count_include_pad kernel_shape pads "
     "strides",

@@ -3,20 +3,42 @@
 A matrix is cut into *panels* of `Target.panel` columns, the last only as wide as the whole vectors
 that it needs. Each panel is stored row by row, so that a tile streams through it. With bytes, a
 row holds four consecutive depths for each column.
+
+The panels of narrow formats are all whole. With bfloat16, each word of a row holds a column from
+the panel's first half below one from its second. With codes, a block has a row of scales, then
+perhaps one of zeros, then rows with a word of consecutive codes for each column.
 """
 
 import ctypes
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from calrt_async.kernels.cache import KernelName
 from calrt_async.kernels.loader import kernel
 from calrt_async.kernels.target import target
+from calrt_async.kernels.weight_formats import BYTES, SMALL_BYTES, WeightFormat
 
 PACK = ("movement.pack",)
+_RUN_BYTES = 1 << 20  # of weights that are packed at once, and so of any temporary
 
 _BlockFunction = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 8)
+
+
+def pack_reals(out: np.ndarray, weights: np.ndarray, format: WeightFormat) -> None:
+    """Pack `weights[column, *depth]` into the bytes `out`. The format must hold them exactly."""
+    if not format.is_narrow:
+        pack_floats(out.view(np.float32), weights.astype(np.float32, copy=False))
+        return
+    half = target().panel // 2
+    rows = out.view(format.element).reshape(-1, weights[0].size, 2 * half)
+    for panels, part in _by_panels(weights):
+        values = part.swapaxes(1, 2)
+        if format.element == "float16":
+            rows[panels] = values
+        else:
+            rows[panels, :, ::2], rows[panels, :, 1::2] = values[..., :half], values[..., half:]
 
 
 def pack_floats(out: np.ndarray, weights: np.ndarray) -> None:
@@ -62,10 +84,42 @@ def pack_bytes(out: np.ndarray, weights: np.ndarray) -> None:
         start += padded.size
 
 
-def byte_arithmetic(weights: np.ndarray) -> str:
-    """The fastest integer tile that is exact for these weights."""
+def byte_format(weights: np.ndarray) -> WeightFormat:
+    """That of the fastest integer tile that is exact for these weights."""
     has_pairs = target().lanes >= 8 and not target().has_byte_dot
-    return "small_bytes" if has_pairs and weights.min() >= -64 and weights.max() <= 64 else "bytes"
+    return SMALL_BYTES if has_pairs and weights.min() >= -64 and weights.max() <= 64 else BYTES
+
+
+def pack_codes(
+    out: np.ndarray, format: WeightFormat, block: int, codes: np.ndarray, headers: list[np.ndarray]
+) -> None:
+    """Pack `codes[column, byte]`, which have scales and perhaps zeros for each `block`."""
+    panel, words = target().panel, format.block * format.bits // 32
+    blocks = out.reshape(format.padded(len(codes)) // panel, -1, format.column_bytes * panel)
+    count, start = blocks.shape[1], 0
+    for values, dtype in zip(headers, (format.scales, format.zeros), strict=False):
+        end = start + panel * np.dtype(dtype).itemsize
+        for panels, part in _by_panels(values):
+            part = part if block == format.block else part.repeat(block // format.block, 2)
+            blocks[panels, :, start:end].view(dtype)[...] = part[..., :count].swapaxes(1, 2)
+        start = end
+    for panels, part in _by_panels(codes):
+        if (missing := 4 * words * count - part.shape[2]) > 0:
+            part = np.pad(part, ((0, 0), (0, 0), (0, missing)))
+        source = np.ascontiguousarray(part[..., : 4 * words * count]).view(np.uint32)
+        places = blocks[panels, :, start:].view(np.uint32).reshape(-1, count, words, panel)
+        places[...] = source.reshape(-1, panel, count, words).transpose(0, 2, 3, 1)
+
+
+def _by_panels(x: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """Runs of panels, and `x[column, *depth]` for each as `[panel, column, depth]`."""
+    panel = target().panel
+    run = panel * max(_RUN_BYTES // (panel * x[0].nbytes), 1)
+    for first in range(0, len(x), run):
+        part = x[first : first + run].reshape(-1, x[0].size)
+        if missing := -len(part) % panel:
+            part = np.pad(part, ((0, missing), (0, 0)))
+        yield slice(first // panel, (first + run) // panel), part.reshape(-1, panel, x[0].size)
 
 
 def _run_block(function: int, operands: tuple[int, ...], rows: int, columns: int) -> None:

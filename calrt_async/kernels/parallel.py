@@ -22,6 +22,7 @@ _MOST_HELPERS = 3  # each holds numba in memory, and more would wait for the slo
 _COSTS = {
     "attention.attention": 18,
     "tile.tile": 11,
+    "narrow.tile": 11,
     "winograd.convolve": 10,
     "gemm.gemm": 7,
     "slide.slide": 5,

@@ -35,6 +35,9 @@ class GemmRecord(NamedTuple):
     """
 
     tile: int
+    narrow_tile: int
+    direct_rows: int
+    """For narrow weights: their own tile, and the most rows for which it does all the work."""
     finish: int
     a: int
     b: int
@@ -44,8 +47,8 @@ class GemmRecord(NamedTuple):
     tap_count: int
     pass_taps: int
     """Taps whose weights fit in the cache together."""
-    depth: int
-    """Rows in a panel of `b`."""
+    blocks: int
+    """In a panel of `b`."""
     rows: int
     columns: int
     row_block: int

@@ -19,6 +19,7 @@ _Table = dict[tuple[str, str], list[type[Operator]]]
 # The compiler imports these families anyway. The others wait for the first name not found here.
 _COMMON_FAMILIES = (
     "activations",
+    "block_quantization",
     "cast",
     "control",
     "conv",

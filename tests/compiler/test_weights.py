@@ -41,7 +41,7 @@ def packed_by_two_threads(monkeypatch, fill):
     both = threading.Barrier(2, timeout=60)
 
     def packed(source):
-        return Packed(source.dtype, source.size, source, lambda y: (both.wait(), fill(y, source)))
+        return Packed(source.dtype, source.size, [source], lambda y: (both.wait(), fill(y, source)))
 
     return Scope(packed={name: packed(np.arange(n) + n) for name, n in {"a": 3, "b": 9}.items()})
 

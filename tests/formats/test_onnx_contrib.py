@@ -6,7 +6,6 @@ from calrt_async.errors import UnsupportedError
 from calrt_async.formats.onnx_contrib import ATTRIBUTES, BODIES
 from tests.support.differential import (
     assert_node_agrees,
-    assert_same,
     normal,
     positional_model,
     run_outputs,
@@ -93,31 +92,9 @@ def test_operators_with_float_results(op_type, inputs):
     assert_node_agrees(op_type, *inputs, **CONTRIB)
 
 
-@pytest.mark.parametrize("has_zeros", [False, True])
-@pytest.mark.parametrize("bits", [2, 4, 8])
-def test_product_with_packed_weights(bits, has_zeros):
-    weights = whole(0, 255, 5, 3, 16 * bits // 8, dtype=np.uint8)
-    zeros = whole(0, 255, 5, -(-3 * bits // 8), dtype=np.uint8) if has_zeros else None
-    inputs = (normal(2, 40), weights, normal(5, 3) / 2**bits, zeros, None, normal(5))
-    assert_node_agrees("MatMulNBits", *inputs, K=40, N=5, bits=bits, block_size=16, **CONTRIB)
-
-
-@pytest.mark.parametrize("shape", [(5, 3), (15,)])
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_product_with_real_zero_points(dtype, shape):
-    a, scales, zeros = normal(2, 40), normal(*shape) / 16, 7 + normal(*shape, seed=1)
-    weights = whole(0, 255, 5, 3, 8, dtype=np.uint8)
-    inputs = (a.astype(dtype), weights, scales.astype(dtype), zeros.astype(dtype))
-    model, feed = positional_model("MatMulNBits", inputs, K=40, N=5, block_size=16, **CONTRIB)
-    tolerance = 1e-2 if dtype == np.float16 else 1e-4
-    assert_same(run_compiled(model, feed), run_onnxruntime(model, feed), tolerance)
-
-
-@pytest.mark.parametrize("attribute", ["weight_prepacked", "from_a_later_release"])
-def test_weights_in_another_layout_are_refused(attribute):
-    inputs = (normal(2, 16), whole(0, 255, 5, 1, 8, dtype=np.uint8), normal(5, 1))
-    with pytest.raises(UnsupportedError, match="MatMulNBits"):
-        run_outputs("MatMulNBits", *inputs, K=16, N=5, block_size=16, **{attribute: 1}, **CONTRIB)
+def test_an_attribute_from_a_later_release_is_refused():
+    with pytest.raises(UnsupportedError, match="QuickGelu"):
+        run_outputs("QuickGelu", normal(2), from_a_later_release=1, **CONTRIB)
 
 
 def test_the_attributes_that_we_know_are_those_of_onnxruntime():

@@ -11,6 +11,7 @@ from calrt_async.compiler.passes import (
     fusion,
     gaps,
     halves,
+    matrices,
     packing,
     patterns,
     quantized,
@@ -37,14 +38,15 @@ def optimise(draft: Draft, disable: Collection[str]) -> None:
     )
     draft.scope.watched = watching.find_watched(draft)
     apply(
-        ("halves", halves.Widener(halves.find_rounded(draft))),
+        ("halves", halves.Widener(halves.find_rounded(draft), packs="pack" not in disable)),
         ("integers", quantized.use_integer_products),
+        ("pack", matrices.multiply_blocks),
         ("fold", cleanup.fold),
         ("integers", quantized.decompose),
         ("patterns", patterns.recognise),
         ("", decompose.decompose),
         ("pack", packing.Packer(winograd="winograd" not in disable)),
-        ("fuse", divisions.multiply_instead),
     )
+    apply(("pack", matrices.Tables(draft)), ("fuse", divisions.multiply_instead))
     if "fuse" not in disable:
         fusion.fuse(draft, draft.shape_derived())

@@ -6,9 +6,11 @@ import attrs
 
 from calrt_async.compiler import formulas
 from calrt_async.compiler.draft import Call, Draft, Editor, Scope, Watch
+from calrt_async.compiler.passes import matrices
 from calrt_async.core.dtypes import FLOAT32, HALVES, ONNX_NUMBERS
 from calrt_async.core.tensors import TensorInfo
 from calrt_async.ops import (
+    block_quantization,
     conv,
     einsum,
     elementwise,
@@ -29,6 +31,7 @@ from calrt_async.ops.shapes import ShapeReader
 COMPUTING = {
     *formulas.OPERATORS,
     conv.Conv, conv.ConvTranspose, matmul.MatMul, matmul.Gemm, recurrent.LSTM, recurrent.GRU,
+    block_quantization.MatMulNBits, block_quantization.GatherBlockQuantized,
     pooling.MaxPool, pooling.AveragePool, pooling.GlobalAveragePool, pooling.GlobalMaxPool,
     normalization.BatchNormalization, normalization.LayerNormalization,
     normalization.RMSNormalization, normalization.InstanceNormalization,
@@ -80,6 +83,8 @@ def _can_widen(scope: Scope, call: Call) -> bool:
 @attrs.frozen
 class Widener:
     rounded: set[str]
+    packs: bool
+    """Whether a product's constant matrix is packed here, which spares a float32 copy of it."""
 
     def __call__(self, edit: Editor, call: Call) -> Sequence[str] | None:
         """`edit.notes` maps a half to the unrounded twin that all its readers take instead."""
@@ -91,8 +96,11 @@ class Widener:
         if type(call.op) in MOVING and not any(name in twins for name in halves):
             return None
 
-        inputs = [_widened(edit, name) if name in halves else name for name in call.inputs]
-        results = edit.emit_many(call.op, inputs, len(call.outputs))
+        if self.packs and _has_matrix(scope, call):
+            results = [matrices.multiply(edit, _widened(edit, call.inputs[0]), call.inputs[1])]
+        else:
+            inputs = [_widened(edit, name) if name in halves else name for name in call.inputs]
+            results = edit.emit_many(call.op, inputs, len(call.outputs))
         for index, (name, wide) in enumerate(zip(call.outputs, results, strict=True)):
             dtype = scope.dtype(name)
             is_half = dtype is not None and dtype in HALVES
@@ -102,6 +110,12 @@ class Widener:
                 if name not in self.rounded:
                     twins[results[index]] = wide
         return results
+
+
+def _has_matrix(scope: Scope, call: Call) -> bool:
+    if type(call.op) is not matmul.MatMul or (w := scope.constants.get(call.inputs[1])) is None:
+        return False
+    return w.ndim == 2 and w.size > 0 and scope.has_dtype(call.inputs[0], w.dtype)
 
 
 def _widened(edit: Editor, name: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from calrt_async.compiler.draft import Call, Editor, Packed, Scope
+from calrt_async.compiler.draft import Call, Editor, Packed
 from calrt_async.compiler.internal_ops import (
     INT8,
     INT32,
@@ -22,6 +22,7 @@ from calrt_async.compiler.internal_ops import (
     Whole,
     tap_length,
 )
+from calrt_async.compiler.passes import matrices
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.kernels import packing
 from calrt_async.kernels.records import SLIDE_CHANNELS
@@ -56,7 +57,7 @@ class Packer:
         if w.dtype != FLOAT32:
             return None
         if type(op) is MatMul:
-            return _matmul(edit, call.inputs[0], call.inputs[1], w)
+            return matrices.multiply(edit, *call.inputs)
         if type(op) is ConvTranspose:
             return _transposed_conv(edit, op, *call.inputs)
         if type(op) is LSTM or type(op) is GRU:
@@ -66,22 +67,6 @@ class Packer:
         may_reorder = self.winograd and not edit.watch
         patch = _winograd_patch(op, w, scope.shape(call.outputs[0])) if may_reorder else 0
         return _conv(edit, op, call.inputs[0], call.inputs[1], w, patch)
-
-
-def _panels(scope: Scope, key: Any, w: np.ndarray, groups: int = 1) -> str:
-    """Packs `w[column, *depth]`, group by group."""
-
-    def fill(out: np.ndarray) -> None:
-        for part, weights in zip(out.reshape(groups, -1), np.split(w, groups), strict=True):
-            packing.pack_floats(part, weights)
-
-    size = groups * target().padded(len(w) // groups) * math.prod(w.shape[1:])
-    packed = Packed(FLOAT32, size, w, fill, [packing.PACK])
-    return scope.derive((key, "panels", w.shape, groups), lambda: packed)
-
-
-def _matmul(edit: Editor, x: str, key: Any, w: np.ndarray) -> str:
-    return edit.emit(PackedMatMul(weight_shape=w.shape), x, _panels(edit.scope, key, w.T))
 
 
 def _is_depthwise(op: Convolution, w: np.ndarray) -> bool:
@@ -110,15 +95,16 @@ def _conv(edit: Editor, op: Convolution, x: str, key: Any, w: np.ndarray, patch:
     if patch:
         fill = partial(packing.pack_winograd, weights=w, size=patch)
         kernels = [packing.PACK, packing.filters_kernel(patch)]
-        packed = Packed(FLOAT32, columns * w.shape[1] * (patch + 2) ** 2, w, fill, kernels)
+        packed = Packed(FLOAT32, columns * w.shape[1] * (patch + 2) ** 2, [w], fill, kernels)
         weights = scope.derive((key, "winograd", patch), lambda: packed)
         return edit.emit(packed_conv(method="winograd", patch=patch), x, weights, dtype=FLOAT32)
     if _is_depthwise(op, w):
         taps = w.reshape(len(w), -1).T
         weights = scope.derive((key, "taps"), lambda: np.pad(taps, ((0, 0), (0, columns - len(w)))))
         return edit.emit(packed_conv(method="depthwise"), x, weights, dtype=FLOAT32)
-    weights = _panels(scope, key, np.moveaxis(w, 1, -1), op.group)
-    return edit.emit(packed_conv(), x, weights, dtype=FLOAT32)
+    format = matrices.float_format(w, op.group)
+    weights = matrices.panels(scope, key, np.moveaxis(w, 1, -1), op.group, format)
+    return edit.emit(packed_conv(format=format), x, weights, dtype=FLOAT32)
 
 
 def _transposed_conv(
@@ -205,9 +191,9 @@ def _integer_product(
         grouped = values.astype(INT32).reshape(groups, -1)
         return scope.constant(np.pad(grouped, ((0, 0), (0, columns - grouped.shape[1]))))
 
-    packed = Packed(INT8, groups * columns * taps * -(-length // 4) * 4, w, fill)
+    packed = Packed(INT8, groups * columns * taps * -(-length // 4) * 4, [w], fill)
     sums = filters.sum(tuple(range(1, w.ndim)), INT32) - filters[0].size * zeros.astype(INT32)
-    common = {"weight_shape": w.shape, "arithmetic": packing.byte_arithmetic(filters)}
+    common = {"weight_shape": w.shape, "format": packing.byte_format(filters)}
     product = PackedConv(conv=op, **common) if is_conv else PackedMatMul(**common)  # type: ignore[arg-type]
     weights = scope.derive((name, "bytes", groups, length), lambda: packed)
     b_zeros = by_column(zeros) if zeros.any() else ""
@@ -256,11 +242,11 @@ def _recurrent(edit: Editor, op: LSTM | GRU, x: str, *inputs: str) -> Sequence[s
             extra = scope.constant(late[shared:])
         product = edit.emit(
             PackedMatMul(weight_shape=w[index].T.shape), x,
-            _panels(scope, (w_name, index), w[index]), dtype=FLOAT32, like=x,
+            matrices.panels(scope, (w_name, index), w[index]), dtype=FLOAT32, like=x,
         )  # fmt: skip
         gates = edit.emit(Add(), product, scope.constant(early), dtype=FLOAT32, like=x)
         recur = Recur(type(op).__name__, size, bool(index) or op.direction == "reverse")
-        weights = _panels(scope, (r_name, index), r[index])
+        weights = matrices.panels(scope, (r_name, index), r[index])
         results.append(edit.emit_many(recur, [gates, weights, states[0], extra], 3, FLOAT32))
     if count == 1:
         return results[0]

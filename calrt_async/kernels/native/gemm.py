@@ -1,13 +1,14 @@
-"""Matrix products and convolutions, on floats or bytes, with no im2col copy.
+"""Matrix products and convolutions, on weights of any format, with no im2col copy.
 
 A task takes its block of the output a *strip* at a time: all its rows, by one panel of weights.
 A strip is summed in *passes* over as many taps as fit in the cache, and a pass in register tiles.
 """
 
 import operator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from calrt_async.kernels.native import emit
+from calrt_async.kernels.native import emit, narrow
 from calrt_async.kernels.native.calls import outer
 from calrt_async.kernels.native.elementwise import read
 from calrt_async.kernels.native.emit import (
@@ -23,9 +24,12 @@ from calrt_async.kernels.native.emit import (
 from calrt_async.kernels.native.sweep import ceil_div
 from calrt_async.kernels.native.tile import PANEL, ROWS, padded, prefetch_step, prefetched
 from calrt_async.kernels.records import GemmRecord
+from calrt_async.kernels.weight_formats import WeightFormat, tile_rows
 
 read_gemm = reader(GemmRecord)
 GEMM_BYTES = 8 * len(GemmRecord._fields)
+_WIDENED_AT = 1 << 20  # in the scratch memory, well past the sums and the rows' addresses
+_STREAM_BYTES = 4096  # about what arrives while one line is on its way from memory
 
 
 class Strip(NamedTuple):
@@ -42,6 +46,20 @@ class Strip(NamedTuple):
     """The row that all sums start from, or null for zeros."""
     prefetch_step: Any
     finish_operands: Any
+    widened: Any
+    """Room for one pass of narrow weights as float32."""
+
+
+class Pass(NamedTuple):
+    taps: Value
+    tap_count: Value
+    blocks: Value
+    weights: Value
+    end: Value
+    """Of its weights, and so the start of the next pass's."""
+    resumes: Value
+    """Whether each row has sums of its own already."""
+    is_last: Value
 
 
 @outer
@@ -84,50 +102,103 @@ def start_sums(g: Any, strip: Strip, column: Value, row_sums: Value) -> None:
                 emit.store(strip.sums + row * stride + at, offsets - row_sum * zeros)
 
 
-@inner
-def multiply_strip(g: Any, strip: Strip, panel: Value) -> None:
-    weights = emit.Variable(panel)
+def multiply_strip(weights: WeightFormat, g: Any, strip: Strip, panel: Value) -> None:
+    upcoming = emit.Variable(panel)
     for first_tap in emit.loop(g.tap_count, step=g.pass_taps):
-        weights.value = multiply_pass(g, strip, first_tap, weights.value)
+        taps, count = g.taps + 16 * first_tap, emit.at_most(g.tap_count - first_tap, g.pass_taps)
+        blocks, start = blocks_of(weights, taps, count), upcoming.value
+        upcoming.value += strip.width * weights.column_bytes * blocks
+        part = Pass(
+            taps=taps, tap_count=count, blocks=blocks, weights=start, end=upcoming.value,
+            resumes=(first_tap > 0) | ~g.b_zeros.equals(0),
+            is_last=(first_tap + count).equals(g.tap_count),
+        )  # fmt: skip
+        if weights.is_narrow:
+            multiply_narrow(weights, g, strip, part)
+        else:
+            multiply_pass(g, strip, part)
 
 
-def multiply_pass(g: Any, strip: Strip, first_tap: Value, weights: Value) -> Value:
-    """Add one pass's taps to the sums, and finish them in the last. Returns the next weights."""
-    taps, tap_count = g.taps + 16 * first_tap, emit.at_most(g.tap_count - first_tap, g.pass_taps)
-    is_last = (first_tap + tap_count).equals(g.tap_count)
-    resumes = (first_tap > 0) | ~g.b_zeros.equals(0)  # each row has sums of its own already
-    stride, depth = 4 * strip.width, depth_of(taps, tap_count)
-    ahead = emit.Variable(next_weights := weights + stride * depth)
-    # Narrow panels finish several tiles at once, to spread the cost of the call.
+def multiply_pass(g: Any, strip: Strip, part: Pass) -> None:
+    """Add one pass's taps to the sums, and finish them in the last."""
+    ahead, step = emit.Variable(part.end), strip.prefetch_step
+    # Slim panels finish several tiles at once, to spread the cost of the call.
     group = ROWS * (emit.constant(PANEL) // strip.width)
     for top in emit.loop(strip.rows, step=group):
         rows = emit.at_most(strip.rows - top, group)
-        # Sums that no other pass needs reuse one place, which stays in L1.
-        sums = strip.sums + emit.select(resumes | ~is_last, top * stride, 0)
-        for row in emit.loop(rows, step=ROWS):
-            c, lines = sums + row * stride, strip.lines + 8 * (top + row)
-            start = emit.select(resumes, c, strip.offsets)
-            start_stride = emit.select(resumes, stride, 0)
-            emit.invoke(
-                g.tile, emit.at_most(rows - row, ROWS), strip.width, lines, taps, tap_count,
-                weights, c, stride, start, start_stride, ahead.value, strip.prefetch_step,
+        for sums in finishing(g, strip, part, top, rows):
+            for row in emit.loop(rows, step=ROWS):
+                c, count = sums + row * 4 * strip.width, emit.at_most(rows - row, ROWS)
+                operands = tile_operands(strip, part, top + row, part.weights, c)
+                emit.invoke(g.tile, count, strip.width, *operands, ahead.value, step)
+                ahead.value += prefetched(part.blocks, step)
+
+
+def multiply_narrow(weights: WeightFormat, g: Any, strip: Strip, part: Pass) -> None:
+    """Each tile reads the narrow weights, unless there are so many rows that the first had better
+    leave them widened for float32 tiles.
+    """
+    most, widens = tile_rows(weights), strip.rows > g.direct_rows
+    tiles = emit.select(widens, 1, (strip.rows + most - 1) // most)
+    # Weights that only one tile reads are fetched just ahead of it, and others a pass ahead.
+    is_alone = strip.rows <= most
+    ahead = emit.Variable(emit.select(is_alone, part.weights + _STREAM_BYTES, part.end))
+    fetches = narrow.prefetches(weights)
+    step = emit.select(widens, 0, _over(weights.column_bytes * PANEL, tiles * fetches))
+    height = emit.select(widens, most, _over(strip.rows, tiles))
+    for top in emit.loop(emit.select(widens, most, strip.rows), step=height):
+        rows = emit.at_most(strip.rows - top, height)
+        for sums in finishing(g, strip, part, top, rows):
+            operands = tile_operands(strip, part, top, part.weights, sums)
+            keep = emit.select(widens, strip.widened, 0)
+            emit.invoke(g.narrow_tile, rows, keep, *operands, ahead.value, step)
+            ahead.value += part.blocks * fetches * step
+    if weights.arithmetic == "float":
+        with emit.when(widens):
+            rest = strip._replace(
+                first_row=strip.first_row + most, rows=strip.rows - most,
+                lines=strip.lines + 8 * most, sums=strip.sums + most * 4 * PANEL,
             )  # fmt: skip
-            ahead.value += prefetched(depth, strip.prefetch_step)
-        with emit.when(is_last):
-            corner = (strip.first_row + top, strip.first_column)
-            emit.invoke(g.finish, strip.finish_operands, *corner, rows, strip.columns, sums, stride)
-    return next_weights
+            wide = part._replace(blocks=part.blocks * weights.block, weights=strip.widened)
+            multiply_pass(g, rest, wide)
 
 
-def depth_of(taps: Value, count: Value) -> Value:
-    """How many rows of a panel these taps take: one for every four bytes."""
-    depth = emit.Variable(emit.constant(0))
+def finishing(g: Any, strip: Strip, part: Pass, top: Value, rows: Value) -> Iterator[Value]:
+    """Gives the place for these rows' sums, then finishes them if the pass is the last."""
+    stride = 4 * strip.width
+    # Sums that no other pass needs reuse one place, which stays in L1.
+    sums = strip.sums + emit.select(part.resumes | ~part.is_last, top * stride, 0)
+    yield sums
+    with emit.when(part.is_last):
+        corner = (strip.first_row + top, strip.first_column)
+        emit.invoke(g.finish, strip.finish_operands, *corner, rows, strip.columns, sums, stride)
+
+
+def tile_operands(strip: Strip, part: Pass, row: Value, b: Value, c: Value) -> tuple[Value, ...]:
+    stride = 4 * strip.width
+    start = emit.select(part.resumes, c, strip.offsets), emit.select(part.resumes, stride, 0)
+    return strip.lines + 8 * row, part.taps, part.tap_count, b, c, stride, *start
+
+
+def blocks_of(weights: WeightFormat, taps: Value, count: Value) -> Value:
+    """How many blocks of a panel these taps take."""
+    blocks = emit.Variable(emit.constant(0))
     for tap in emit.loop(count):
-        depth.value += load_word(taps, 2 * tap + 1) + 3 >> 2
-    return depth.value
+        blocks.value += _over(load_word(taps, 2 * tap + 1), weights.row_bytes)
+    return blocks.value
 
 
-def gemm(integer: bool) -> Any:
+def _over(count: Any, parts: Any) -> Value:
+    """Rounded up. Both are small, and a division of 32 bits is several times as fast."""
+    above, below = (emit.constant(x).convert("trunc", emit.I32) for x in (count + parts - 1, parts))
+    return Value(emit.builder().udiv(above.ir, below.ir)).convert("zext", emit.I64)
+
+
+def gemm(weights: WeightFormat) -> Any:
+    integer, is_narrow = weights.is_integer, weights.is_narrow
+    column_bytes, block_depth = weights.column_bytes, weights.block if is_narrow else 1
+    multiply = inner(lambda g, strip, panel: multiply_strip(weights, g, strip, panel))
+
     def kernel(record: int, task: int, scratch: int) -> int:
         g = read_gemm(record)
         down, across = ceil_div(g.rows, g.row_block), ceil_div(g.columns, g.column_block)
@@ -150,16 +221,18 @@ def gemm(integer: bool) -> Any:
 
         for column in range(first_column, lesser(first_column + g.column_block, g.columns), PANEL):
             columns = lesser(PANEL, g.columns - column)
-            width = padded(columns)
+            width = PANEL if is_narrow else padded(columns)
+            words = ceil_div(width * column_bytes, 4 * block_depth)  # of weights, for each depth
             strip = Strip(
                 first_row=first_row, rows=rows, lines=lines,
                 first_column=batch * g.batch_columns + column, columns=columns, width=width,
                 sums=sums, offsets=offsets if integer else 0,
-                prefetch_step=prefetch_step(rows, width), finish_operands=record + GEMM_BYTES,
+                prefetch_step=prefetch_step(rows, words), finish_operands=record + GEMM_BYTES,
+                widened=scratch + _WIDENED_AT,
             )  # fmt: skip
             if integer:
                 start_sums(g, strip, batch * padded(g.columns) + column, row_sums)
-            multiply_strip(g, strip, g.b + batch * g.b_batch + 4 * column * g.depth)
+            multiply(g, strip, g.b + batch * g.b_batch + column_bytes * column * g.blocks)
         return 0
 
     return kernel

@@ -94,21 +94,27 @@ def gather() -> Any:
     def generate(block: Block) -> Value:
         out, indices, data = block.operands(3)
         count, stride, index_bytes = block.setting(3), block.setting(4), block.setting(5)
-        fault, read = Variable(emit.constant(0)), Variable(emit.constant(0))
+        fault = Variable(emit.constant(0))
         for row in loop(block.rows):
-            for wide in either(index_bytes.equals(8)):
-                index = load(indices.row(row), kind=emit.I64 if wide else emit.I32)
-                read.value = index.convert("sext", emit.I64)
-            index = read.value
-            for valid in either((index >= -count) & (index < count)):
+            index, is_valid = read_index(indices.row(row), index_bytes, count)
+            for valid in either(is_valid):
                 if valid:
-                    source = data.address + select(index < 0, index + count, index) * stride
+                    source = data.address + index * stride
                     _copy_bytes(out.row(row), source, block.columns * data.column_stride)
                 else:
                     fault.value = emit.constant(1)
         return fault.value
 
     return block_function(generate)
+
+
+def read_index(address: Value, index_bytes: Value, count: Value) -> tuple[Value, Value]:
+    """An index into `count` rows, counted from the front, and whether it is in range."""
+    read = Variable(emit.constant(0))
+    for wide in either(index_bytes.equals(8)):
+        read.value = load(address, kind=emit.I64 if wide else emit.I32).convert("sext", emit.I64)
+    index = read.value
+    return select(index < 0, index + count, index), (index >= -count) & (index < count)
 
 
 def resample(taps: int) -> Any:

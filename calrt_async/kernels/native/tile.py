@@ -35,12 +35,12 @@ UNROLL = 1 if LANES == 16 else 4
 _BUSY_ROWS = ROWS - 2  # a tile with fewer waits on its loads anyway, and does not prefetch
 _PREFETCHES = 2  # in each unrolled iteration
 
-_BYTES, _SHORTS = ir.VectorType(emit.I8, 4 * LANES), ir.VectorType(emit.I16, 2 * LANES)
+_BYTES, SHORTS = ir.VectorType(emit.I8, 4 * LANES), ir.VectorType(emit.I16, 2 * LANES)
 _X86_PAIRS = {16: "x86.avx512.pmaddw.d.512", 8: "x86.avx2.pmadd.wd"}
 _X86_BYTE_PAIRS = {16: "x86.avx512.pmaddubs.w.512", 8: "x86.avx2.pmadd.ub.sw"}
 
 
-def _sum_pairs(a: Value, b: Value) -> Value:
+def sum_pairs(a: Value, b: Value) -> Value:
     """Multiply signed 16-bit values, and add neighbours in 32 bits."""
     if LANES in _X86_PAIRS:
         return llvm(_X86_PAIRS[LANES], INTS, a, b)
@@ -50,24 +50,28 @@ def _sum_pairs(a: Value, b: Value) -> Value:
     return even + odd
 
 
-def _add_bytes(total: Value, a: Value, b: Value) -> Value:
+def add_bytes(total: Value, a: Value, b: Value) -> Value:
     if target().has_byte_dot and LANES >= 8:
         # LLVM 22 takes the bytes as such, or as the words that older releases insist on.
         return llvm(f"x86.avx512.vpdpbusd.{32 * LANES}", INTS, total, a, b)
-    a, b = a.convert("bitcast", _SHORTS), b.convert("bitcast", _SHORTS)
-    return total + _sum_pairs(a & 0xFF, b << 8 >> 8) + _sum_pairs(a >> 8 & 0xFF, b >> 8)
+    a, b = a.convert("bitcast", SHORTS), b.convert("bitcast", SHORTS)
+    return total + sum_pairs(a & 0xFF, b << 8 >> 8) + sum_pairs(a >> 8 & 0xFF, b >> 8)
+
+
+def byte_pairs(a: Value, b: Value) -> Value:
+    """Multiply unsigned bytes by signed ones, and add neighbours in 16 bits. Only x86 can."""
+    operands = (a.convert("bitcast", _BYTES), b.convert("bitcast", _BYTES))
+    return llvm(_X86_BYTE_PAIRS[LANES], SHORTS, *operands)
 
 
 def _add_small_bytes(total: Value, a: Value, b: Value) -> Value:
-    """Sums pairs in 16 bits, which cannot saturate while weights lie in [-64, 64]."""
-    operands = (a.convert("bitcast", _BYTES), b.convert("bitcast", _BYTES))
-    pairs = llvm(_X86_BYTE_PAIRS[LANES], _SHORTS, *operands)
-    return total + _sum_pairs(pairs, emit.constant(1, _SHORTS))
+    """The pairs cannot saturate while weights lie in [-64, 64]."""
+    return total + sum_pairs(byte_pairs(a, b), emit.constant(1, SHORTS))
 
 
 ARITHMETIC: dict[str, tuple[Any, Callable[[Value, Value, Value], Value]]] = {
     "float": (FLOATS, lambda total, a, b: total + a * b),
-    "bytes": (INTS, _add_bytes),
+    "bytes": (INTS, add_bytes),
     "small_bytes": (INTS, _add_small_bytes),
 }
 

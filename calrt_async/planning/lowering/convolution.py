@@ -16,6 +16,7 @@ from calrt_async.kernels.cache import KernelName
 from calrt_async.kernels.records import WinogradRecord
 from calrt_async.kernels.table import SCRATCH_BYTES
 from calrt_async.kernels.target import target
+from calrt_async.kernels.weight_formats import FLOATS, WeightFormat
 from calrt_async.ops.conv import Conv, Convolution
 from calrt_async.ops.window import Window
 from calrt_async.planning.builder import Builder
@@ -32,7 +33,7 @@ _PATCH_BLOCK_BYTES = 640 << 10  # transformed patches and their products, which 
 
 def _packed_kernels(op: PackedConv, x: Declared, *_: Declared | None) -> list[KernelName]:
     if op.method == "gemm":
-        return gemm.kernels(op.arithmetic)
+        return gemm.kernels(op.format)
     store = kernel_of(plain(FLOAT32))
     if op.method == "winograd":
         return [gemm.FLOAT_TILE, ("winograd.convolve", op.patch), store]
@@ -49,7 +50,7 @@ def _packed(
     if op.method == "winograd":
         launch = partial(_winograd, builder, packed_along(builder, x, 1), w, window, op)
         return Sums(channels_last(4), FLOAT32, launch)
-    return _direct(builder, op.conv, x, w, op.weight_shape, window, op.arithmetic, zeros)
+    return _direct(builder, op.conv, x, w, op.weight_shape, window, op.format, zeros)
 
 
 @lowers(Conv, kernels=gemm.kernels_with_packing)
@@ -64,7 +65,7 @@ def _with_run_time_weights(
     filters = dense(builder, w.transposed(channels_last(w.rank)))
     filters = reshaped(builder, filters, (op.group, w.shape[0] // op.group, w.size // w.shape[0]))
     weights = gemm.pack_at_run_time(builder, filters.transposed((0, 2, 1)))
-    return _direct(builder, op, x, weights, shape, window, "float", ())
+    return _direct(builder, op, x, weights, shape, window, FLOATS, ())
 
 
 def _direct(
@@ -74,7 +75,7 @@ def _direct(
     weights: View,
     weight_shape: Shape,
     window: Window,
-    arithmetic: str,
+    format: WeightFormat,
     zeros: Sequence[View],
 ) -> Sums:
     order, item, length = channels_last(x.rank), x.dtype.itemsize, tap_length(op, weight_shape)
@@ -98,10 +99,8 @@ def _direct(
     rows = gemm.RowGrid(x.address, extents, strides, taps, length * item)
     groups = gemm.Batches(op.group, a_stride=weight_shape[1] * item)
     columns = weight_shape[0] // op.group
-    launch = partial(
-        gemm.launch, builder, "conv", rows, weights, columns, groups, arithmetic, zeros
-    )
-    return Sums(order, FLOAT32 if arithmetic == "float" else np.dtype(np.int32), launch)
+    launch = partial(gemm.launch, builder, "conv", rows, weights, columns, groups, format, zeros)
+    return Sums(order, format.sums, launch)
 
 
 def _winograd(

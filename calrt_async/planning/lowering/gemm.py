@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calrt_async.compiler.internal_ops import INT32
 from calrt_async.core.dtypes import FLOAT32, INT64
 from calrt_async.core.open_sizes import deferred
 from calrt_async.kernels.cache import KernelName
 from calrt_async.kernels.packing import PACK
 from calrt_async.kernels.records import GemmRecord
 from calrt_async.kernels.target import Target, target
+from calrt_async.kernels.weight_formats import BYTES, FLOATS, WeightFormat, tile_rows
 from calrt_async.ops.base import Operator
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.costs import count_tasks
@@ -30,6 +30,7 @@ _TAP_GRAIN = 64  # a long tap is cut at whole cache lines
 _ROW_BLOCK_BYTES = 256 << 10  # of a task's input, which is read again for each panel
 _MAX_ROW_BLOCK = 768  # so that a block's sums for one panel stay in L2, and fit the scratch memory
 _AMPLE_TILES = 16  # in a block, even if its rows outgrow the cache: they share each panel's fetch
+_SPEEDS = {"float": 1, "rounded": 2, "bytes": 4, "small_bytes": 4}  # roughly
 _FEWEST_TILES = 4  # in a block that is cut only to give more threads work
 
 
@@ -85,16 +86,24 @@ def choose_blocks(
     return Blocks(row_block, column_block, by_columns, total)
 
 
-def kernels(arithmetic: str) -> list[KernelName]:
+def kernels(weights: WeightFormat) -> list[KernelName]:
     """For `launch`, and for storing its sums as they are."""
-    integer = arithmetic != "float"
-    store = kernel_of(plain(INT32 if integer else FLOAT32))
-    return [("tile.tile", arithmetic), ("gemm.gemm", integer), store]
+    return [*filter(None, _tiles(weights)), _driver(weights), kernel_of(plain(weights.sums))]
+
+
+def _tiles(weights: WeightFormat) -> tuple[KernelName | None, KernelName | None]:
+    """`GemmRecord`'s two."""
+    plain_tile = None if weights.arithmetic == "rounded" else ("tile.tile", weights.arithmetic)
+    return plain_tile, ("narrow.tile", weights) if weights.is_narrow else None
+
+
+def _driver(weights: WeightFormat) -> KernelName:
+    return "gemm.gemm", BYTES if weights.is_integer else weights
 
 
 def kernels_with_packing(_op: Operator, a: Declared, *_: Declared | None) -> list[KernelName]:
     """For a product whose weights are not constant."""
-    return [PACK, *kernels("float")] if a.dtype == FLOAT32 else []
+    return [PACK, *kernels(FLOATS)] if a.dtype == FLOAT32 else []
 
 
 def launch(
@@ -104,30 +113,31 @@ def launch(
     weights: View,
     columns: int,
     batches: Batches,
-    arithmetic: str,
+    format: WeightFormat,
     zeros: Sequence[View | None],
     finish: int,
     operands: Sequence[int],
 ) -> None:
     """`columns` are those of one batch. Integers have `zeros`: `GemmRecord`'s last three fields."""
-    cpu, integer = target(), arithmetic != "float"
     rows = math.prod(a.extents) // (batches.total if batches.by_rows else 1)
-    depth = len(a.taps) * ceil_div(a.tap_bytes, 4)
-    passes = _cut_taps(len(a.taps), a.tap_bytes, cpu.padded(columns))
+    depth, width = len(a.taps) * ceil_div(a.tap_bytes, format.row_bytes), format.padded(columns)
+    passes = _cut_taps(len(a.taps), a.tap_bytes, width, _grain(format))
     taps = array_from((passes.taps, 2), _tap_table, a.tap_bytes, passes.piece, *a.taps)
 
-    b_bytes, a_bytes = 4 * depth * cpu.padded(columns), rows * a.tap_bytes * len(a.taps)
-    flops = 2 * batches.total * a_bytes * columns // (1 if integer else 4)
+    b_bytes = format.column_bytes * depth * width
+    terms = len(a.taps) * a.tap_bytes * format.block // format.row_bytes
+    flops = 2 * batches.total * rows * terms * columns
     moved = b_bytes + rows * (a.tap_bytes + columns * operands[2])
-    work = flops // (4 if integer else 1), batches.total * moved
+    work = flops // _SPEEDS[format.arithmetic], batches.total * moved
     blocks = _blocks_for(*work, batches.total, rows, columns, a.tap_bytes, b_bytes)
     sizes, strides = (1, 1, 1, *a.extents)[-3:], (0, 0, 0, 0, *a.strides)[-GRID_AXES:]
     a_zero, column_sums, b_zeros = [0 if x is None else x.address for x in zeros] or (0, 0, 0)
+    tile, narrow_tile = (builder.kernels[name] if name else 0 for name in _tiles(format))
     record = GemmRecord(
-        tile=builder.kernels["tile.tile", arithmetic], finish=finish,
+        tile=tile, narrow_tile=narrow_tile, direct_rows=_direct_rows(format), finish=finish,
         a=a.address, b=weights.address,
         taps=builder.constant(taps).address, tap_count=passes.taps, pass_taps=passes.together,
-        depth=depth,
+        blocks=depth,
         rows=rows, row_block=blocks.rows, columns=columns, column_block=blocks.columns,
         columns_outermost=blocks.columns_outermost, a_batch=batches.a_stride, b_batch=b_bytes,
         batch_rows=rows if batches.by_rows else 0, batch_columns=0 if batches.by_rows else columns,
@@ -135,8 +145,19 @@ def launch(
         stride0=strides[0], stride1=strides[1], stride2=strides[2], stride3=strides[3],
         a_zero=a_zero, column_sums=column_sums, b_zeros=b_zeros,
     )  # fmt: skip
-    function = builder.kernels["gemm.gemm", integer]
+    function = builder.kernels[_driver(format)]
     builder.add(kind, function, batches.total * blocks.total, (*record, *operands), flops, work[1])
+
+
+def _grain(weights: WeightFormat) -> int:
+    return weights.row_bytes if weights.element == "codes" else _TAP_GRAIN
+
+
+def _direct_rows(weights: WeightFormat) -> int:
+    """Up to here, widening the weights in each tile costs less than a trip through the cache."""
+    if weights.arithmetic == "rounded":
+        return _MAX_ROW_BLOCK + target().tile_rows
+    return tile_rows(weights) * (2 if weights.element == "codes" else 4)
 
 
 @deferred
@@ -163,10 +184,10 @@ class _Passes(NamedTuple):
 
 
 @deferred
-def _cut_taps(count: int, tap_bytes: int, width: int) -> _Passes:
+def _cut_taps(count: int, tap_bytes: int, width: int, grain: int) -> _Passes:
     """Into how many taps the rows are cut, and how many of those make a pass."""
     longest = 4 * (_PANEL_BYTES // (4 * min(target().panel, width)))
-    piece = block_size(tap_bytes, ceil_div(tap_bytes, longest), _TAP_GRAIN)
+    piece = block_size(tap_bytes, ceil_div(tap_bytes, longest), grain)
     taps = count * ceil_div(tap_bytes, piece)
     return _Passes(piece, taps, block_size(taps, ceil_div(taps, max(longest // piece, 1))))
 

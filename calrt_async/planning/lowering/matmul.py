@@ -1,32 +1,86 @@
-"""Matrix products."""
+"""Matrix products, and look-ups in their packed weights."""
 
 import math
 from functools import partial
 
-from calrt_async.compiler.internal_ops import PackedMatMul
+import numpy as np
+
+from calrt_async.compiler.internal_ops import UINT8, PackedGather, PackedMatMul
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.open_sizes import same
 from calrt_async.core.tensors import Shape, TensorType
+from calrt_async.kernels.cache import KernelName
+from calrt_async.kernels.weight_formats import FLOATS, WeightFormat
 from calrt_async.ops.matmul import MatMul
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering import gemm
-from calrt_async.planning.lowering.copies import copied, packed_along, reshaped
-from calrt_async.planning.lowering.lookup import Sums, lowers
+from calrt_async.planning.lowering.copies import copied, packed_along, padded, reshaped
+from calrt_async.planning.lowering.lookup import Declared, Sums, lowers
 from calrt_async.planning.lowering.pointwise import stored
+from calrt_async.planning.lowering.sweep import sweep
 from calrt_async.planning.strides import View, coalesce
 
+_ROUNDING_FLOPS = 32  # as many take as long as rounding one value does
+_LINE_BYTES = 64  # what a look-up fetches for each value, at worst
 
-@lowers(PackedMatMul, kernels=lambda op, *_: gemm.kernels(op.arithmetic))
+
+def _packed_kernels(op: PackedMatMul, *_: Declared | None) -> list[KernelName]:
+    rounding = [_rounding(op.format)] if op.format.arithmetic == "rounded" else []
+    return [*gemm.kernels(op.format), *rounding]
+
+
+@lowers(PackedMatMul, kernels=_packed_kernels)
 def _packed(
     builder: Builder, op: PackedMatMul, result: TensorType, a: View, b: View, *zeros: View
 ) -> Sums:
-    if not same(a.shape[-1] * a.dtype.itemsize % 4, 0):  # the tile reads whole groups of four bytes
-        a = copied(builder, a, slack=3)
+    if missing := -op.weight_shape[0] % op.format.block:  # a tile reads whole blocks
+        if op.format.is_integer:
+            a = copied(builder, a, slack=missing)
+        else:
+            widths, zero = [(0, 0)] * (a.rank - 1), builder.constant(np.zeros((), FLOAT32))
+            a = padded(builder, a, [*widths, (0, missing)], zero, range(a.rank))
+    if op.format.arithmetic == "rounded":
+        a = _rounded(builder, packed_along(builder, a, -1), op.format)
     rows, one = _rows(builder, a, a.shape), gemm.Batches()
     launch = partial(
-        gemm.launch, builder, "matmul", rows, b, result.shape[-1], one, op.arithmetic, zeros
+        gemm.launch, builder, "matmul", rows, b, result.shape[-1], one, op.format, zeros
     )
     return Sums(range(result.rank), result.dtype, launch)
+
+
+def _rounding(weights: WeightFormat) -> KernelName:
+    return "narrow.round_rows", weights.bits, weights.group
+
+
+def _rounded(builder: Builder, a: View, weights: WeightFormat) -> View:
+    groups = a.shape[-1] // weights.group
+    out = builder.empty(UINT8, (*a.shape[:-1], groups * weights.group_bytes))
+    rows, (to, source) = coalesce(a.shape[:-1], [out.strides, a.strides])
+    sweep(
+        builder, "round", builder.kernels[_rounding(weights)], (*rows, groups),
+        (out.address, a.address), ((*to, weights.group_bytes), (*source, 4 * weights.group)),
+        flops=_ROUNDING_FLOPS * a.size, nbytes=a.nbytes + out.nbytes,
+    )  # fmt: skip
+    return out
+
+
+def _look_up(op: PackedGather) -> KernelName:
+    return "narrow.look_up", op.format
+
+
+@lowers(PackedGather, kernels=lambda op, *_: [_look_up(op)])
+def _gather(builder: Builder, op: PackedGather, result: TensorType, indices: View, b: View) -> View:
+    depth, count = op.weight_shape
+    length = depth + -depth % op.format.block
+    out = builder.empty(FLOAT32, (*indices.shape, length))
+    indices = reshaped(builder, indices, (indices.size,))
+    sweep(
+        builder, "gather", builder.kernels[_look_up(op)], (indices.size, length),
+        (out.address, indices.address), ((4 * length, 4), (indices.strides[0], 0)),
+        nbytes=_LINE_BYTES * out.size, whole="columns",
+        settings=(b.address, count, indices.dtype.itemsize, op.is_strict),
+    )  # fmt: skip
+    return out.narrowed(result.rank - 1, 0, depth)
 
 
 @lowers(MatMul, kernels=gemm.kernels_with_packing)
@@ -55,7 +109,7 @@ def _product(builder: Builder, a: View, b: View, shape: Shape) -> Sums:
         order[:-2] = sorted(order[:-2], key=lambda axis: stack[axis] != shape[axis])
         batches, a = gemm.Batches(math.prod(stack), by_rows=True), a.transposed(order)
     rows, weights = _rows(builder, a, a.shape), gemm.pack_at_run_time(builder, b)
-    launch = partial(gemm.launch, builder, "matmul", rows, weights, shape[-1], batches, "float", ())
+    launch = partial(gemm.launch, builder, "matmul", rows, weights, shape[-1], batches, FLOATS, ())
     return Sums(order, FLOAT32, launch)
 
 
