@@ -8,6 +8,7 @@ from calrt_async.operators import built_in
 from calrt_async.ops.registry import OperatorRegistry
 from tests.support.differential import assert_same, ints
 from tests.support.models import parse_model, run_onnxruntime
+from tests.support.narrow import CONTRIB, quantized
 from tests.support.random_graphs import RandomGraph
 
 RNG = np.random.default_rng(0)
@@ -106,6 +107,19 @@ def test_the_patterns_of_real_exports_are_accepted(body):
 def test_batching_that_changes_answers_is_refused_naming_the_node(culprit, body):
     with pytest.raises(UnsupportedError, match=f"cannot be batched .*{culprit} node"):
         analyse(model_of(body))
+
+
+def test_quantized_weights_leave_rows_independent():
+    w = quantized(16, 5, block=16).constants
+    body = """
+        a = com.microsoft.GatherBlockQuantized<block_size = 16>(table, x, scales)
+        y = com.microsoft.MatMulNBits<K = 16, N = 5, block_size = 16>(a, codes, scales)"""
+    model = parse_model(
+        f"g (int64[N,T] x) => (float[N,T,5] y) {{ {body} }}", table=w["codes"][:, 0], **w
+    )
+    model.opset_import.add(domain=CONTRIB, version=1)
+    assert analyse(model).holds_for([ints([[1, 2]])])
+    assert_rows_are_independent(model, ints([[1, 2], [4, 0]]))
 
 
 def test_a_fixed_batch_axis_and_an_overridden_operator_are_refused():

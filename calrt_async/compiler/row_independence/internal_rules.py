@@ -36,6 +36,7 @@ _POINTWISE = (
 
 INTERNAL_RULES: dict[type[Operator], Rule] = dict.fromkeys(_POINTWISE, RULES["Add"]) | {
     internal.PackedMatMul: along(lambda op, node: [-1]),
+    internal.PackedGather: along(lambda op, node: ()),
     internal.PackedConv: RULES["Conv"],
     internal.Interleave: _rows_first,
     internal.Recur: _recur,

@@ -227,6 +227,12 @@ def _gather(node: NodeFacts) -> BatchAxis:
     return indices.batch.at(axis + indices.batch.axis)
 
 
+def _gather_block_quantized(node: NodeFacts) -> BatchAxis:
+    node.require_fixed(but=(1,))
+    batch = node.batch(1)
+    return batch.at(node.op.gather_axis % node[0].type.rank + batch.axis)
+
+
 def _gather_nd(node: NodeFacts) -> BatchAxis:
     data, indices = node[0], node[1]
     batch = node.batch(1 if indices.batch else 0)
@@ -369,4 +375,6 @@ RULES: dict[str, Rule] = {name: rule for names, rule in _GROUPS for name in name
     "Transpose": _transpose,
     "Trilu": along(lambda op, node: (-2, -1)),
     "Unsqueeze": _unsqueeze,
+    "com.microsoft.GatherBlockQuantized": _gather_block_quantized,
+    "com.microsoft.MatMulNBits": along(lambda op, node: [-1]),
 }
