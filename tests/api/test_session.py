@@ -282,7 +282,8 @@ async def test_sessions_batch_along_any_axis_if_their_settings_agree(one, device
 
 
 def test_one_bad_step_does_not_fail_its_batch(one):
-    stepper = one.runtime.load_sync(SUM)._stepper(SUM_STATE)
+    model = one.runtime.load_sync(SUM)
+    stepper = model._stepper(SUM_STATE)
     with one.held():
         futures = [stepper.submit(adding(n, index=n), None) for n in (1, 5, 2)]
     assert [total(futures[index].result()) for index in (0, 2)] == [1, 2]
