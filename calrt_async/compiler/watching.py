@@ -39,7 +39,8 @@ _CONTINUOUS = _KEEPING_SIGN | _NEVER_NEGATIVE | _POSITIVE | _DEQUANTIZING | _nam
     GroupNormalization Concat Pad CenterCropPad DepthToSpace SpaceToDepth Col2Im Trilu
     ReverseSequence GatherElements GatherND Scatter ScatterElements ScatterND TensorScatter
     SequenceConstruct SequenceInsert SequenceAt SplitToSequence ConcatFromSequence EyeLike
-    RandomNormalLike RandomUniformLike
+    RandomNormalLike RandomUniformLike Attention GroupQueryAttention MultiHeadAttention
+    RotaryEmbedding
 """)  # fmt: skip
 """Whatever is not listed, custom operators included, is taken to decide something."""
 

@@ -46,6 +46,7 @@ ONNX_NUMBERS: Final = {dtype: number for number, dtype in ONNX_DTYPES.items()}
 
 BOOL: Final = np.dtype(np.bool_)
 FLOAT32: Final = np.dtype(np.float32)
+INT32: Final = np.dtype(np.int32)
 INT64: Final = np.dtype(np.int64)
 STRING: Final = np.dtype(object)
 

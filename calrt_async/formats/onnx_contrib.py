@@ -5,12 +5,14 @@ the pattern that the compiler knows. Attributes reach a body only by reference, 
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Final
 
 import numpy as np
 import onnx
 import onnx.parser
+
+from calrt_async.formats.onnx_functions import read_domain
 
 CONTRIB_DOMAIN: Final = "com.microsoft"
 
@@ -22,11 +24,16 @@ class _Call:
         self.dtypes = dtypes
         """Of the inputs, where known."""
         self._inputs = node.input
+        self.wanted = {index for index, name in enumerate(node.output) if name}
+        """The outputs that the node lists."""
         self._attributes = {attribute.name: attribute for attribute in node.attribute}
         self.input_count = len(node.input)
 
     def has(self, index: int) -> bool:
         return index < self.input_count and bool(self._inputs[index])
+
+    def has_attribute(self, name: str) -> bool:
+        return name in self._attributes
 
     def integer(self, name: str, default: int = 0) -> int:
         return self._attributes[name].i if name in self._attributes else default
@@ -113,6 +120,34 @@ def _skip_layer_normalization(call: _Call) -> str:
     return f"{total} y0, y1, y2 = LayerNormalization <epsilon: float = @epsilon> (y3, x2, x3)"
 
 
+def _rms_normalization(call: _Call, x: str, scale: str, epsilon: float, inverse: int) -> str:
+    """The output with the number `inverse` is the factor that normalises."""
+    floor = "@epsilon" if call.has_attribute("epsilon") else epsilon
+    axis = call.integer("axis", -1)
+    body = f"y0 = RMSNormalization <axis = {axis}, epsilon: float = {floor}> ({x}, {scale})"
+    if call.wanted <= {0, 3}:
+        return body
+    return f"""{body}
+        wide = Cast <to = 1> ({x})
+        squares = Mul (wide, wide)
+        first = Constant <value_int = {axis}> ()
+        one = Constant <value_int = 1> ()
+        shape = Shape ({x})
+        end = {"Constant <value_int = 0> ()" if axis < 0 else "Size (shape)"}
+        axes = Range (first, end, one)
+        mean = ReduceMean (squares, axes)
+        floor = {call.real("epsilon", epsilon)}
+        raised = Add (mean, floor)
+        root = Sqrt (raised)
+        y{inverse} = Reciprocal (root)"""
+
+
+def _skip_simplified_layer_normalization(call: _Call) -> str:
+    total = "both = Add (x0, x1) y3 = Add (both, x3)" if call.has(3) else "y3 = Add (x0, x1)"
+    mean = "kept = Shape (y2) y1 = ConstantOfShape (kept)" if 1 in call.wanted else ""
+    return f"{total} {_rms_normalization(call, 'y3', 'x2', 1e-12, inverse=2)} {mean}"
+
+
 _POOL: Final = """AveragePool <auto_pad: string = @auto_pad, ceil_mode: int = @ceil_mode,
     count_include_pad: int = @count_include_pad, kernel_shape: ints = @kernel_shape,
     pads: ints = @pads, strides: ints = @strides>"""
@@ -134,7 +169,9 @@ BODIES: Final[dict[str, Callable[[_Call], str | None]]] = {
     "QLinearWhere": _where,
     "QuantizeLinear": lambda call: "y0 = QuantizeLinear <axis: int = @axis> (x0, x1, x2)",
     "QuickGelu": _quick_gelu,
+    "SimplifiedLayerNormalization": lambda call: _rms_normalization(call, "x0", "x1", 1e-5, 1),
     "SkipLayerNormalization": _skip_layer_normalization,
+    "SkipSimplifiedLayerNormalization": _skip_simplified_layer_normalization,
 }
 """Each gives None for a variant that it does not cover."""
 
@@ -150,15 +187,21 @@ ATTRIBUTES: Final = {
     "QLinearSoftmax": "axis opset",
     "QuantizeLinear": "axis",
     "QuickGelu": "alpha",
+    "SimplifiedLayerNormalization": "axis epsilon stash_type",
     "SkipLayerNormalization": "epsilon",
+    "SkipSimplifiedLayerNormalization": "epsilon",
 }
+
+IN_DEFAULT_DOMAIN: Final = frozenset({"SimplifiedLayerNormalization"})
+"""ONNX Runtime registers these there, though they are not ONNX's."""
 
 
 def contrib_function(
     node: onnx.NodeProto, dtypes: Sequence[np.dtype | None]
 ) -> onnx.FunctionProto | None:
     """The node in terms of standard operators, if it is one of those above."""
-    if node.domain != CONTRIB_DOMAIN or node.op_type not in BODIES:
+    domain = "" if node.op_type in IN_DEFAULT_DOMAIN else CONTRIB_DOMAIN
+    if read_domain(node.domain) != domain or node.op_type not in BODIES:
         return None
     known = ATTRIBUTES.get(node.op_type, "").split()
     # ONNX leaves names that begin with two underscores to tools, for their notes.
@@ -168,8 +211,14 @@ def contrib_function(
     if body is None:
         return None
     # Nine inputs cover every fixed signature; the reader omits those that the node lacks.
-    inputs = ", ".join(f"x{index}" for index in range(max(len(node.input), 9)))
+    return _parsed(body, max(len(node.input), 9))
+
+
+@lru_cache(maxsize=64)  # a model's layers repeat
+def _parsed(body: str, input_count: int) -> onnx.FunctionProto:
+    inputs = ", ".join(f"x{index}" for index in range(input_count))
+    opset = 23 if "RMSNormalization" in body else 21  # the oldest that has all its operators
     return onnx.parser.parse_function(
-        f"""<domain: "{CONTRIB_DOMAIN}", opset_import: ["": 21]>
-        {node.op_type} <epsilon: float = 1e-12> ({inputs}) => (y0, y1, y2, y3) {{ {body} }}"""
+        f"""<domain: "{CONTRIB_DOMAIN}", opset_import: ["": {opset}]>
+        body <epsilon: float = 1e-12> ({inputs}) => (y0, y1, y2, y3) {{ {body} }}"""
     )

@@ -115,6 +115,12 @@ def single(array: np.ndarray | None, name: str) -> Any:
     return array.item()
 
 
+def sole_integer(x: TensorType, name: str) -> int:
+    """The value of a static input with one element. Unlike `single`, it may be an open size."""
+    require_scalar(x, name)
+    return integers(x.value)[0]
+
+
 def listed(attribute: tuple[int, ...] | None, x: TensorType | None) -> list[int] | None:
     """Integers that older opsets give as an attribute and newer ones as an input, if either is."""
     if x is None:

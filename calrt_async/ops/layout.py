@@ -5,6 +5,7 @@ from itertools import accumulate
 import attrs
 import numpy as np
 
+from calrt_async.core.open_sizes import same
 from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, operator
@@ -85,6 +86,8 @@ class Concat(Operator):
     def infer_types(self, first: TensorType, *others: TensorType) -> tuple[TensorType, ...]:
         rank = len(first.shape)
         axis = resolve_axis(self.axis, rank)
+        if others and _is_blank_cache(first.shape, others[0].shape, axis):
+            first, others = others[0], others[1:]
         before, total, after = first.shape[:axis], first.shape[axis], first.shape[axis + 1 :]
         for other in others:
             shape = other.shape
@@ -96,7 +99,14 @@ class Concat(Operator):
         return (TensorType(first.dtype, (*before, total, *after)),)
 
     def compute(self, first: np.ndarray, *others: np.ndarray) -> np.ndarray:
+        if others and _is_blank_cache(first.shape, others[0].shape, self.axis % first.ndim):
+            return np.concatenate(others, self.axis)
         return np.concatenate((first, *others), self.axis)
+
+
+def _is_blank_cache(past: Shape, new: Shape, axis: int) -> bool:
+    """A cache without keys may have any depth: exports leave that open, and it starts as 0."""
+    return len(past) == len(new) and same(past[axis], 0) and past[:axis] == new[:axis]
 
 
 @operator("Split", since=2)

@@ -3,7 +3,7 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from calrt_async.errors import UnsupportedError
-from calrt_async.formats.onnx_contrib import ATTRIBUTES, BODIES
+from calrt_async.formats.onnx_contrib import ATTRIBUTES, BODIES, IN_DEFAULT_DOMAIN
 from tests.support.differential import (
     assert_node_agrees,
     normal,
@@ -98,10 +98,32 @@ def test_an_attribute_from_a_later_release_is_refused():
 
 
 def test_the_attributes_that_we_know_are_those_of_onnxruntime():
-    schemas = [x for x in get_all_operator_schema() if x.domain == CONTRIB["domain"]]
+    domains = dict.fromkeys(IN_DEFAULT_DOMAIN, "")
+    schemas = [
+        x for x in get_all_operator_schema() if x.domain == domains.get(x.name, CONTRIB["domain"])
+    ]
     theirs = {x.name: set(x.attributes) for x in schemas}
     for op_type in BODIES:
         assert set(ATTRIBUTES.get(op_type, "").split()) == theirs[op_type], op_type
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.parametrize(
+    ("scale", "attributes"),
+    [(normal(8), {}), (normal(8), {"epsilon": 0.5, "stash_type": 1}), (normal(3, 8), {"axis": 1})],
+)
+def test_simplified_normalization(scale, attributes, outputs):
+    x = X / 300  # so that the default epsilon shows
+    assert_node_agrees("SimplifiedLayerNormalization", x, scale, outputs=outputs, **attributes)
+
+
+@pytest.mark.parametrize("outputs", [1, 4])
+@pytest.mark.parametrize(
+    "inputs", [(X, SKIP, normal(8)), (X, SKIP[0], normal(8), normal(8, seed=1))]
+)
+def test_simplified_normalization_with_a_skip(inputs, outputs):
+    options = CONTRIB | {"epsilon": 0.25, "outputs": outputs}
+    assert_node_agrees("SkipSimplifiedLayerNormalization", *inputs, **options)
 
 
 def test_variant_that_is_not_covered_is_refused():

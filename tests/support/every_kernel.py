@@ -64,6 +64,7 @@ def variants():
         "narrow.round_rows": [(4, 32), (8, 16)],
         "narrow.tile": [(weights,) for weights in (BFLOAT16S, FLOAT16S, with_zeros, rounded)],
         "recurrent.recur": [(cell,) for cell in CELLS],
+        "rotary.rotate": [("angles", False), ("positions", True), ("lengths", False)],
         "rows.normalize": [(False,), (True,)],
         "rows.reduce_along": [(kind,) for kind in REDUCTIONS],
         "rows.reduce_down": [(kind,) for kind in REDUCTIONS],

@@ -31,7 +31,9 @@ def rows():
             elif not schema.deprecated:
                 has_others = registry.implements(domain, name, max(opsets))
                 found[MISSING].add(f"{name} (version {opset})" if has_others else name)
-    found[f"`{CONTRIB_DOMAIN}`"] = set(BODIES)
+    found[f"`{CONTRIB_DOMAIN}`"] = set(BODIES) | {
+        info.name for info in registry.describe() if info.domain == CONTRIB_DOMAIN
+    }
     return found
 
 

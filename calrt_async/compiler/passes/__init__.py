@@ -5,6 +5,7 @@ from collections.abc import Collection
 from calrt_async.compiler import watching
 from calrt_async.compiler.draft import Draft, Rule
 from calrt_async.compiler.passes import (
+    attention_operators,
     cleanup,
     decompose,
     divisions,
@@ -39,6 +40,7 @@ def optimise(draft: Draft, disable: Collection[str]) -> None:
     draft.scope.watched = watching.find_watched(draft)
     apply(
         ("halves", halves.Widener(halves.find_rounded(draft), packs="pack" not in disable)),
+        ("", attention_operators.take_apart),
         ("integers", quantized.use_integer_products),
         ("pack", matrices.multiply_blocks),
         ("fold", cleanup.fold),

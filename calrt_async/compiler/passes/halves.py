@@ -21,6 +21,7 @@ from calrt_async.ops import (
     recurrent,
     reductions,
     resize,
+    rotary,
     slicing,
     softmax,
     views,
@@ -37,6 +38,7 @@ COMPUTING = {
     normalization.RMSNormalization, normalization.InstanceNormalization,
     normalization.GroupNormalization, softmax.Softmax, resize.Resize, einsum.Einsum,
     reductions.ReduceMean, reductions.ReduceSum, reductions.ReduceMax, reductions.ReduceMin,
+    rotary.RotaryEmbedding, rotary.ContribRotaryEmbedding,
 } - {Cast}  # fmt: skip
 MOVING = {
     views.Reshape, views.Flatten, views.Squeeze, views.Unsqueeze, layout.Transpose, layout.Expand,

@@ -1,0 +1,218 @@
+"""The calls around `Attend` that attention operators are taken apart into.
+
+Those with a `compute` run as numpy steps. Most of the others only give views.
+"""
+
+import attrs
+import numpy as np
+
+from calrt_async.compiler.internal_ops import KernelOnly
+from calrt_async.core.dtypes import FLOAT32, INT32, INT64
+from calrt_async.core.tensors import TensorType
+from calrt_async.errors import InputError, ModelError
+from calrt_async.ops.attention import Attention, checked_lengths, count_past
+from calrt_async.ops.checks import (
+    broadcast,
+    require_dtype,
+    require_rank,
+    require_same_dtype,
+    require_shape,
+    sole_integer,
+)
+from calrt_async.ops.group_query_attention import MOST_KEYS, resident
+from calrt_async.ops.multi_head_attention import require_causal_order, require_padding_mask
+from calrt_async.ops.rotary import require_tables, shape_in_heads
+
+
+@attrs.frozen
+class SplitHeads(KernelOnly):
+    """From `[rows, tokens, heads * depth]` to `[rows, heads, tokens, depth]`."""
+
+    heads: int
+
+    def infer_types(self, x: TensorType) -> tuple[TensorType]:
+        require_rank(x, 3, 3)
+        return (TensorType(x.dtype, shape_in_heads(x, self.heads)),)
+
+
+@attrs.frozen
+class JoinHeads(KernelOnly):
+    """The way back."""
+
+    def infer_types(self, x: TensorType) -> tuple[TensorType]:
+        rows, heads, tokens, depth = x.shape
+        return (TensorType(x.dtype, (rows, tokens, heads * depth)),)
+
+
+@attrs.frozen
+class Rotate(KernelOnly):
+    """GroupQueryAttention's rotary embedding, of heads in float32.
+
+    Inputs: x, the two tables, and the rows' lengths, at which their tokens end. Or else the last
+    are the tokens' positions and the total length: a first prompt counts on from the very first.
+    """
+
+    static_inputs = (4,)
+    interleaved: int
+
+    def infer_types(
+        self,
+        x: TensorType,
+        cos: TensorType,
+        sin: TensorType,
+        given: TensorType,
+        total: TensorType | None = None,
+    ) -> tuple[TensorType]:
+        rows, _, tokens, depth = x.shape
+        require_same_dtype(x, cos, sin)
+        require_tables(cos, sin, depth)
+        require_dtype(given, (INT32 if total is None else INT64,))
+        if total is None:
+            require_shape(given, (rows,), "seqlens_k")
+        else:
+            require_shape(given, (rows, tokens), "position_ids")
+        return (TensorType(x.dtype, x.shape),)
+
+
+@attrs.frozen
+class RotateHalves(KernelOnly):
+    """`x * cos + concat(-x[..., half:], x[..., :half]) * sin`, for every shape that this takes."""
+
+    half: int
+
+    def infer_types(self, x: TensorType, cos: TensorType, sin: TensorType) -> tuple[TensorType]:
+        require_rank(x, 1)
+        for given in (x, cos, sin):
+            require_dtype(given, (FLOAT32,))
+        return (TensorType(FLOAT32, broadcast(x.shape, cos.shape, sin.shape)),)
+
+    def compute(self, x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
+        return x * cos + np.concatenate((-x[..., self.half :], x[..., : self.half]), -1) * sin
+
+
+@attrs.frozen
+class CountKeys(KernelOnly):
+    """The lengths that `Attend` takes, from an input that holds them less `missing`."""
+
+    name: str
+    dtype: np.dtype
+    missing: int
+
+    def infer_types(self, given: TensorType) -> tuple[TensorType]:
+        require_dtype(given, (self.dtype,))
+        require_shape(given, (given.size, *[1] * (given.rank - 1)), self.name)
+        return (TensorType(INT32, given.shape[:1]),)
+
+    def compute(self, given: np.ndarray) -> np.ndarray:
+        counts = checked_lengths(given.ravel(), 0, MOST_KEYS - self.missing, self.name)
+        return counts.astype(INT32, copy=False) + self.missing
+
+
+@attrs.frozen
+class SlideCache(KernelOnly):
+    """`Append` for a cache that keeps its size, and drops keys that have left the window.
+
+    Inputs: the past, the new keys and the rows' lengths. Gives the present, then all the keys that
+    the new queries may read, and how many of those each row has.
+    """
+
+    window: int
+
+    def infer_types(
+        self, past: TensorType, new: TensorType, lengths: TensorType
+    ) -> tuple[TensorType, ...]:
+        require_same_dtype(past, new)
+        rows, groups, fresh, depth = new.shape
+        require_shape(lengths, (rows,), "seqlens_k")
+        held = count_past(past, past, new.shape, new.shape)
+        capacity = held if held >= self.window else self.window
+        present, staged = ((rows, groups, keys, depth) for keys in (capacity, held + fresh))
+        return TensorType(new.dtype, present), TensorType(new.dtype, staged), lengths
+
+    def compute(
+        self, past: np.ndarray, new: np.ndarray, lengths: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        types = self.infer_types(*map(TensorType.of, (past, new, lengths)))
+        present, staged = (np.zeros(y.shape, y.dtype) for y in types[:2])
+        before = np.maximum(lengths - new.shape[2], 0)
+        held, kept = (resident(n, present.shape[2], self.window) for n in (before, lengths))
+        if np.any(held > past.shape[2]):
+            raise InputError(f"seqlens_k does not fit a past of {past.shape[2]}")
+        ends = held + (lengths - before)
+        for row, (start, end) in enumerate(zip(held, ends, strict=True)):
+            if start:
+                staged[row, :, :start] = past[row, :, :start]
+            staged[row, :, start:end] = new[row, :, : end - start]
+            present[row, :, : kept[row]] = staged[row, :, end - kept[row] : end]
+        return present, staged, ends
+
+
+@attrs.frozen
+class CausalQueries(KernelOnly):
+    """MultiHeadAttention's queries as they are, once they are found to suit its new keys."""
+
+    def infer_types(self, q: TensorType, new: TensorType) -> tuple[TensorType]:
+        require_rank(new, 4, 4)
+        require_causal_order(q.shape[2], new.shape[2])
+        return (TensorType(q.dtype, q.shape),)
+
+
+@attrs.frozen
+class PadMask(KernelOnly):
+    """A mask that hides any keys beyond its end. Inputs: it, the keys, and its width if fixed."""
+
+    static_inputs = (2,)
+
+    def infer_types(
+        self, mask: TensorType, k: TensorType, width: TensorType | None = None
+    ) -> tuple[TensorType]:
+        require_rank(k, 4, 4)
+        if width is not None:
+            wanted = (*mask.shape[:-1], sole_integer(width, "the total length"))
+            require_shape(mask, wanted, "attention_bias")
+        is_short = mask.rank and mask.shape[-1] < k.shape[2]
+        return (TensorType(mask.dtype, (*mask.shape[:-1], k.shape[2]) if is_short else mask.shape),)
+
+
+@attrs.frozen
+class PaddingBias(KernelOnly):
+    """MultiHeadAttention's `key_padding_mask` as a mask to add.
+
+    Inputs: that, and what to fill in. A vector of lengths also needs the keys.
+    """
+
+    def infer_types(
+        self, mask: TensorType, fill: TensorType, k: TensorType | None = None
+    ) -> tuple[TensorType]:
+        require_dtype(mask, (INT32,))
+        require_rank(mask, 1 if k else 2, 3)
+        if k is not None and mask.rank == 1:
+            require_rank(k, 4, 4)
+            require_padding_mask(mask, k.shape[0], 1, k.shape[2])
+            return (TensorType(FLOAT32, (k.shape[0], 1, 1, k.shape[2])),)
+        queries = mask.shape[1] if mask.rank == 3 else 1
+        return (TensorType(FLOAT32, (mask.shape[0], 1, queries, mask.shape[-1])),)
+
+
+@attrs.frozen
+class Band(KernelOnly):
+    """The mask for a window of `Attention` that `Attend` cannot place by itself.
+
+    Inputs: q, the keys, the new ones among them, and the rows' lengths if it has those.
+    """
+
+    attention: Attention
+
+    def infer_types(
+        self, q: TensorType, k: TensorType, new: TensorType, lengths: TensorType | None = None
+    ) -> tuple[TensorType]:
+        if (q.rank, k.rank) != (4, 4):
+            raise ModelError(f"queries {list(q.shape)} and keys {list(k.shape)} do not match")
+        rows = 1 if lengths is None else lengths.shape[0]
+        return (TensorType(FLOAT32, (rows, 1, q.shape[2], k.shape[2])),)
+
+    def compute(
+        self, q: np.ndarray, k: np.ndarray, new: np.ndarray, lengths: np.ndarray | None = None
+    ) -> np.ndarray:
+        is_seen = self.attention.band(q.shape[2], k.shape[2], new.shape[2], lengths)
+        return np.where(is_seen, np.float32(0), np.float32(-np.inf))

@@ -1,0 +1,82 @@
+"""The views and masks around attention."""
+
+import numpy as np
+
+from calrt_async.compiler.formulas import Composer, apply
+from calrt_async.compiler.head_ops import CausalQueries, JoinHeads, PaddingBias, PadMask, SplitHeads
+from calrt_async.compiler.internal_ops import Fused
+from calrt_async.core.dtypes import FLOAT32, INT32
+from calrt_async.core.tensors import TensorType
+from calrt_async.ops.rotary import shape_in_heads
+from calrt_async.planning.builder import Builder
+from calrt_async.planning.lowering.copies import padded, reshaped
+from calrt_async.planning.lowering.lookup import lowers
+from calrt_async.planning.lowering.pointwise import evaluate, kernel_of
+from calrt_async.planning.open_arrays import array_from
+from calrt_async.planning.strides import View
+
+
+def in_heads(x: View, heads: int) -> View:
+    if x.rank == 4:
+        return x
+    shape, (row, token, element) = shape_in_heads(x, heads), x.strides
+    return x.view(shape, (row, shape[3] * element, token, element))
+
+
+def side_by_side(builder: Builder, x: View) -> View:
+    rows, heads, tokens, depth = x.shape
+    return reshaped(builder, x.transposed((0, 2, 1, 3)), (rows, tokens, heads * depth))
+
+
+@lowers(SplitHeads)
+def _split_heads(_builder: Builder, op: SplitHeads, _result: TensorType, x: View) -> View:
+    return in_heads(x, op.heads)
+
+
+@lowers(JoinHeads)
+def _join_heads(builder: Builder, _op: JoinHeads, _result: TensorType, x: View) -> View:
+    return side_by_side(builder, x)
+
+
+@lowers(CausalQueries)
+def _causal_queries(_builder: Builder, _op: object, _result: object, q: View, _new: View) -> View:
+    return q.view(q.shape, q.strides)
+
+
+@lowers(PadMask)
+def _pad_mask(builder: Builder, _op: PadMask, result: TensorType, mask: View, *_: View) -> View:
+    if result.shape == mask.shape:
+        return mask.view(mask.shape, mask.strides)
+    widths = [(0, whole - own) for own, whole in zip(mask.shape, result.shape, strict=True)]
+    hidden = builder.constant(np.array(-np.inf, FLOAT32))
+    return padded(builder, mask, widths, hidden, range(mask.rank))
+
+
+def _zero_if_above() -> Fused:
+    composer = Composer()
+    given, bound, fill = map(composer.operand, range(3))
+    terms = composer.finish(apply("where", apply("float", given) > bound, 0, fill))
+    return Fused(terms, (INT32, FLOAT32, FLOAT32), ("tensor", "tensor", "scalar"), FLOAT32)
+
+
+_ZERO_IF_ABOVE = _zero_if_above()
+
+
+@lowers(PaddingBias, kernels=lambda *_: [kernel_of(_ZERO_IF_ABOVE)])
+def _padding_bias(
+    builder: Builder, _op: PaddingBias, result: TensorType, mask: View, fill: View, *_: View
+) -> View:
+    rows, _heads, _queries, keys = result.shape
+    if mask.rank == 1:
+        given = mask.view((rows, 1, 1, 1), (*mask.strides, 0, 0, 0))
+        bound = builder.constant(array_from((keys,), _count, keys))
+    else:
+        given, bound = (
+            reshaped(builder, mask, result.shape),
+            builder.constant(np.zeros((), FLOAT32)),
+        )
+    return evaluate(builder, _ZERO_IF_ABOVE, (given, bound, fill), result.shape)
+
+
+def _count(keys: int) -> np.ndarray:
+    return np.arange(keys, dtype=FLOAT32)
