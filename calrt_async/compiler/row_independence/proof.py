@@ -12,6 +12,7 @@ from calrt_async.compiler.draft import Call, Draft, Scope
 from calrt_async.compiler.inference import infer, static_among, work_out
 from calrt_async.compiler.internal_ops import Attention, Fused, KernelOnly
 from calrt_async.compiler.row_independence import slopes
+from calrt_async.compiler.row_independence.attention_rules import ATTENTION_RULES
 from calrt_async.compiler.row_independence.facts import BatchAxis, Entangled, Fact, NodeFacts
 from calrt_async.compiler.row_independence.internal_rules import INTERNAL_RULES, Pointwise
 from calrt_async.compiler.row_independence.rules import RULES, Rule
@@ -101,7 +102,7 @@ class _FactWalk(Walk):
             if rule is None:
                 raise Entangled("the shape of its output depends on the batch size")
             found = rule(node)
-            batch_axes = found if isinstance(found, list) else [found] * len(types)
+            batch_axes = [found] * len(types) if isinstance(found, BatchAxis) else found
         gradients = _output_slopes(node, types, is_batched=batch_axes[0] is not None)
         if gradients is None:
             # Exporters compute such values just for their shape, so only a further use is refused.
@@ -111,6 +112,8 @@ class _FactWalk(Walk):
 
 
 def _rule_for(op: Operator) -> Rule | None:
+    if type(op) in ATTENTION_RULES:
+        return ATTENTION_RULES[type(op)]
     if isinstance(op, KernelOnly):
         return INTERNAL_RULES.get(type(op))
     return RULES.get(f"{op.domain}.{op.op_type}".lstrip(".")) if is_built_in(type(op)) else None

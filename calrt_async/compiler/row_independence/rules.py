@@ -4,7 +4,7 @@ A rule raises `Entangled` unless it can show that the rows stay apart at every b
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,13 @@ from calrt_async.core.tensors import TensorType
 from calrt_async.ops import activations, elementwise
 from calrt_async.ops.checks import listed, resolve_axes
 
-Rule = Callable[[NodeFacts], BatchAxis | list[BatchAxis]]
-"""Gives one answer for all outputs, or one for each."""
+Rule = Callable[[NodeFacts], BatchAxis | Sequence[BatchAxis | None]]
+"""Gives one answer for all outputs, or one for each. None is for one that all rows share."""
 
 _ACROSS = "it works across the batch axis"
 
 
-def _match(operands: Iterable[tuple[Fact, dict[int, int]]]) -> BatchAxis:
+def match(operands: Iterable[tuple[Fact, dict[int, int]]]) -> BatchAxis:
     """Operands that meet row by row. Each comes with its axes' places in the output."""
     operands = list(operands)
     found = set()
@@ -40,12 +40,12 @@ def _match(operands: Iterable[tuple[Fact, dict[int, int]]]) -> BatchAxis:
     return batch
 
 
-def _aligned(fact: Fact, rank: int) -> tuple[Fact, dict[int, int]]:
+def aligned(fact: Fact, rank: int) -> tuple[Fact, dict[int, int]]:
     return fact, {axis: axis + rank - fact.type.rank for axis in range(fact.type.rank)}
 
 
 def _broadcast(node: NodeFacts) -> BatchAxis:
-    return _match(_aligned(fact, len(node.shape)) for fact in node.inputs if fact)
+    return match(aligned(fact, len(node.shape)) for fact in node.inputs if fact)
 
 
 def _avoiding(node: NodeFacts, batch: BatchAxis, axes: Iterable[int]) -> BatchAxis:
@@ -156,18 +156,18 @@ def _filled(sizes: Fact) -> Fact:
 
 
 def _expand(node: NodeFacts) -> BatchAxis:
-    return _match(_aligned(fact, len(node.shape)) for fact in (node[0], _filled(node[1])))
+    return match(aligned(fact, len(node.shape)) for fact in (node[0], _filled(node[1])))
 
 
 def _constant_of_shape(node: NodeFacts) -> BatchAxis:
-    return _match([_aligned(_filled(node[0]), len(node.shape))])
+    return match([aligned(_filled(node[0]), len(node.shape))])
 
 
 def _tile(node: NodeFacts) -> BatchAxis:
     x, repeats = node[0], _filled(node[1])
     if x.batch and repeats.batch:
         raise Entangled(_ACROSS)
-    return _match(_aligned(fact, len(node.shape)) for fact in (x, repeats))
+    return match(aligned(fact, len(node.shape)) for fact in (x, repeats))
 
 
 def _range(node: NodeFacts) -> BatchAxis:
@@ -274,7 +274,7 @@ def _product(node: NodeFacts, left: int = 0, right: int = 1) -> BatchAxis:
     if b.type.rank > 1:
         b_places = {axis: axis + stacked + 2 - b.type.rank for axis in range(b.type.rank - 2)}
         b_places[b.type.rank - 1] = rank - 1
-    return _match([(a, a_places), (b, b_places)])
+    return match([(a, a_places), (b, b_places)])
 
 
 def _quantized_product(right: int) -> Rule:
@@ -293,7 +293,7 @@ def _gemm(node: NodeFacts) -> BatchAxis:
         raise Entangled("it is analysed only for matrices")
     a_places, b_places = {1 if node.op.transA else 0: 0}, {0 if node.op.transB else 1: 1}
     operands = [(node[0], a_places), (node[1], b_places)]
-    return _match(operands + [_aligned(fact, 2) for fact in node.inputs[2:] if fact])
+    return match(operands + [aligned(fact, 2) for fact in node.inputs[2:] if fact])
 
 
 def _einsum(node: NodeFacts) -> BatchAxis:
@@ -301,7 +301,7 @@ def _einsum(node: NodeFacts) -> BatchAxis:
     terms = inputs.split(",")
     if not arrow or "." in node.op.equation or any(len(set(term)) != len(term) for term in terms):
         raise Entangled("it is analysed only with a spelled-out output and no ellipsis or diagonal")
-    return _match(
+    return match(
         (node[index], {axis: output.index(c) for axis, c in enumerate(term) if c in output})
         for index, term in enumerate(terms)
     )
@@ -313,7 +313,7 @@ def with_batch_axes(node: NodeFacts, axes: dict[int, int]) -> BatchAxis:
     present = {index: axis for index, axis in axes.items() if node.get(index)}
     for index in present:
         node.batch(index)
-    return _match((node[index], {axis: 0}) for index, axis in present.items())
+    return match((node[index], {axis: 0}) for index, axis in present.items())
 
 
 def _recurrent(node: NodeFacts) -> list[BatchAxis]:
