@@ -10,7 +10,7 @@ from calrt_async.compiler.internal_ops import KernelOnly
 from calrt_async.core.dtypes import FLOAT32, INT32, INT64
 from calrt_async.core.tensors import TensorType
 from calrt_async.errors import InputError, ModelError
-from calrt_async.ops.attention import Attention, checked_lengths, count_past
+from calrt_async.ops.attention import Attention, count_past
 from calrt_async.ops.checks import (
     broadcast,
     require_dtype,
@@ -19,7 +19,7 @@ from calrt_async.ops.checks import (
     require_shape,
     sole_integer,
 )
-from calrt_async.ops.group_query_attention import MOST_KEYS, resident
+from calrt_async.ops.group_query_attention import resident
 from calrt_async.ops.multi_head_attention import require_causal_order, require_padding_mask
 from calrt_async.ops.rotary import require_tables, shape_in_heads
 
@@ -92,20 +92,20 @@ class RotateHalves(KernelOnly):
 
 @attrs.frozen
 class CountKeys(KernelOnly):
-    """The lengths that `Attend` takes, from an input that holds them less `missing`."""
+    """The lengths that `Attend` takes: a number for each row, or a mask's sum, plus `missing`."""
 
-    name: str
     dtype: np.dtype
-    missing: int
+    missing: int = 0
+    least: int = 1
+    """A lower length is bad data."""
+    sums: bool = False
 
     def infer_types(self, given: TensorType) -> tuple[TensorType]:
         require_dtype(given, (self.dtype,))
-        require_shape(given, (given.size, *[1] * (given.rank - 1)), self.name)
+        require_rank(given, 2 if self.sums else 1, 2)
+        if not self.sums:
+            require_shape(given, (given.shape[0], 1)[: given.rank], "a vector of lengths")
         return (TensorType(INT32, given.shape[:1]),)
-
-    def compute(self, given: np.ndarray) -> np.ndarray:
-        counts = checked_lengths(given.ravel(), 0, MOST_KEYS - self.missing, self.name)
-        return counts.astype(INT32, copy=False) + self.missing
 
 
 @attrs.frozen

@@ -39,7 +39,7 @@ from calrt_async.ops.rotary import (
     split_heads,
 )
 
-MOST_KEYS = np.iinfo(np.int32).max
+_MOST_KEYS = np.iinfo(np.int32).max
 _QUANTIZATIONS = ("NONE", "PER_TENSOR", "PER_CHANNEL")
 
 
@@ -144,7 +144,7 @@ class GroupQueryAttention(Operator):
         total = sole_integer(x.total, "total_sequence_length")
         for counts in filter(None, (x.last_keys, x.query_counts)):
             require_dtype(counts, (INT32,))
-            require_shape(counts, (rows, *[1] * (counts.rank - 1)), "a vector of lengths")
+            require_shape(counts, (rows, 1) if counts.rank == 2 else (rows,), "a vector of lengths")
         if self.do_rotary:
             require_tables(x.cos, x.sin, depth)
             if x.positions is not None:
@@ -205,7 +205,7 @@ class GroupQueryAttention(Operator):
     ) -> tuple[np.ndarray, ...]:
         x = Inputs(query, key, value, past_key, past_value, last_keys, total, *others)
         q, k, v = self._in_heads(x)
-        lengths = checked_lengths(last_keys.ravel(), 0, MOST_KEYS - 1, "seqlens_k") + 1
+        lengths = checked_lengths(last_keys.ravel(), 0, _MOST_KEYS - 1, "seqlens_k") + 1
         counts = np.minimum(lengths, q.shape[2])
         if x.query_counts is not None:
             given, counts = counts, x.query_counts.ravel()

@@ -123,6 +123,8 @@ def is_built_in(cls: type[Operator]) -> bool:
 
 
 def _built_in_versions(key: tuple[str, str]) -> list[type[Operator]]:
+    if key[0] == "com.microsoft" or key == ("", "SimplifiedLayerNormalization"):
+        return _common().get(key, [])  # ONNX Runtime's own are common ones, or else are expanded
     return _common().get(key) or _built_in().get(key, [])
 
 

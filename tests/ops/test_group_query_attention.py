@@ -11,8 +11,8 @@ from calrt_async.ops.multi_head_attention import MultiHeadAttention
 from calrt_async.ops.rotary import ContribRotaryEmbedding
 from tests.support.attention_nodes import assert_all_paths_give, contrib_model, converted
 from tests.support.differential import assert_same, normal, whole
-from tests.support.engine import run_traced
-from tests.support.models import run_compiled, run_onnxruntime
+from tests.support.engine import run_native, run_traced
+from tests.support.models import parse_model, run_compiled, run_onnxruntime
 
 HEADS, GROUPS, DEPTH = 4, 2, 32
 build = partial(contrib_model, "GroupQueryAttention", num_heads=HEADS, kv_num_heads=GROUPS)
@@ -175,6 +175,28 @@ def test_against_the_formula():
         powers = np.exp(keys[head // 2] @ q / DEPTH**0.5)
         heads.append(powers @ values[head // 2] / powers.sum())
     assert_all_paths_give([np.reshape(heads, (1, 1, -1)), keys[None], values[None]], build, x)
+
+
+@pytest.mark.parametrize("keepdims", [0, 1])
+def test_lengths_that_an_export_takes_from_its_mask(keepdims):
+    model = parse_model(
+        f"""g (float[N,S,256] x, float[N,2,P,32] past, int64[N,T] mask) => (float[N,S,128] y) {{
+            sums = ReduceSum<keepdims = {keepdims}>(mask, one)
+            less = Sub(sums, one)
+            last = Cast<to = 6>(less)
+            width = Shape<start = 1>(mask)
+            total = Cast<to = 6>(width)
+            y, k, v = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>(
+                x, , , past, past, last, total)
+        }}""",
+        one=np.int64([1]),
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    mask = np.int64([[1, 1, 1, 1], [0, 1, 1, 0]])
+    feed = {"x": normal(2, 1, 256), "past": normal(2, 2, 3, 32), "mask": mask}
+    assert_same([run_native(model, feed)], run_onnxruntime(model, feed))
+    with pytest.raises(InputError, match="out of range"):
+        run_compiled(model, feed | {"mask": mask * [[1], [0]]})
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

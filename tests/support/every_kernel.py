@@ -56,6 +56,7 @@ def variants():
         "attention_product.product": [()],
         "elementwise.formula": list(formulas()),
         "gemm.gemm": [(weights,) for weights in (FLOATS, BYTES, BFLOAT16S, rounded)],
+        "heads.count_keys": [(4,), (8,)],
         "movement.copy": [()],
         "movement.gather": [()],
         "movement.pack": [()],

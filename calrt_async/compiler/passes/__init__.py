@@ -16,6 +16,7 @@ from calrt_async.compiler.passes import (
     packing,
     patterns,
     quantized,
+    rotary,
 )
 
 OPTIMISATIONS = ("fold", "merge", "halves", "integers", "patterns", "pack", "winograd", "fuse")
@@ -45,6 +46,7 @@ def optimise(draft: Draft, disable: Collection[str]) -> None:
         ("pack", matrices.multiply_blocks),
         ("fold", cleanup.fold),
         ("integers", quantized.decompose),
+        ("patterns", rotary.recognise),
         ("patterns", patterns.recognise),
         ("", decompose.decompose),
         ("pack", packing.Packer(winograd="winograd" not in disable)),

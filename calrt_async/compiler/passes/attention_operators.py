@@ -20,10 +20,11 @@ from calrt_async.errors import ModelError
 from calrt_async.ops.attention import DOUBLE_PRECISION, Attention
 from calrt_async.ops.base import Operator
 from calrt_async.ops.cast import Cast
-from calrt_async.ops.elementwise import Add, Where
+from calrt_async.ops.elementwise import Add, Sub, Where
 from calrt_async.ops.group_query_attention import GroupQueryAttention, Inputs
 from calrt_async.ops.layout import Concat, Split
 from calrt_async.ops.multi_head_attention import MultiHeadAttention
+from calrt_async.ops.reductions import ReduceSum
 from calrt_async.ops.shapes import Shape
 
 _CACHE_DTYPES = (FLOAT32, np.dtype(np.float16))
@@ -121,7 +122,7 @@ def _group_query(parts: _Parts, op: GroupQueryAttention, x: Inputs) -> list[str]
     if parts.dtype not in _CACHE_DTYPES or (op.sliding_window_cache and x.bias):
         return None
     scope = parts.scope
-    lengths = parts.shared(head_ops.CountKeys("seqlens_k", INT32, 1), x.last_keys, dtype=INT32)
+    lengths = _count_keys(parts, x.last_keys)
     q, k, v = _group_query_heads(parts, op, x, lengths)
     nothing = scope.derive(("no past", parts.dtype), lambda: np.empty((0,) * 4, parts.dtype))
     pairs = ((x.past_key or nothing, parts.cast(k, parts.dtype)), (x.past_value or nothing, v))
@@ -148,6 +149,19 @@ def _group_query(parts: _Parts, op: GroupQueryAttention, x: Inputs) -> list[str]
     )
     y = parts.attend(attend, q, read[0], read[1], mask, lengths, q if op.causal else "", sinks)
     return parts.results(y, *presents)
+
+
+def _count_keys(parts: _Parts, last_keys: str) -> str:
+    """Exports give `int32(sum(mask) - 1)`, each part of which would be a step in numpy."""
+    edit, scope = parts.edit, parts.scope
+    cast = edit.made_by(last_keys, Cast) if scope.has_dtype(last_keys, INT32) else None
+    less = edit.made_by(cast.inputs[0], Sub) if cast else None
+    if less and scope.scalar(less.inputs[1]) == 1 and parts.rank(less.inputs[1]) in (0, 1):
+        total = edit.made_by(less.inputs[0], ReduceSum)
+        mask, axis = total.inputs if total and len(total.inputs) == 2 else ("", "")
+        if scope.has_dtype(mask, INT64) and parts.rank(mask) == 2 and scope.scalar(axis) in (1, -1):
+            return parts.shared(head_ops.CountKeys(INT64, sums=True), mask, dtype=INT32)
+    return parts.shared(head_ops.CountKeys(INT32, missing=1), last_keys, dtype=INT32)
 
 
 def _group_query_heads(
@@ -257,9 +271,7 @@ def _attention(
     if mask and op.pads_masks and not is_whole:
         mask = parts.emit(head_ops.PadMask(), mask, k)
     if lengths:
-        lengths = parts.shared(
-            head_ops.CountKeys("nonpad_kv_seqlen", INT64, 0), lengths, dtype=INT32
-        )
+        lengths = parts.shared(head_ops.CountKeys(INT64, least=0), lengths, dtype=INT32)
     before, after = op.reach
     # With lengths, a row may have more queries than keys, and its first queries then see none.
     is_causal = after == 0 and not lengths

@@ -3,15 +3,25 @@
 import numpy as np
 
 from calrt_async.compiler.formulas import Composer, apply
-from calrt_async.compiler.head_ops import CausalQueries, JoinHeads, PaddingBias, PadMask, SplitHeads
+from calrt_async.compiler.head_ops import (
+    CausalQueries,
+    CountKeys,
+    JoinHeads,
+    PaddingBias,
+    PadMask,
+    SplitHeads,
+)
 from calrt_async.compiler.internal_ops import Fused
 from calrt_async.core.dtypes import FLOAT32, INT32
 from calrt_async.core.tensors import TensorType
+from calrt_async.errors import ModelError
+from calrt_async.kernels.cache import KernelName
 from calrt_async.ops.rotary import shape_in_heads
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.copies import padded, reshaped
 from calrt_async.planning.lowering.lookup import lowers
 from calrt_async.planning.lowering.pointwise import evaluate, kernel_of
+from calrt_async.planning.lowering.sweep import sweep
 from calrt_async.planning.open_arrays import array_from
 from calrt_async.planning.strides import View
 
@@ -41,6 +51,23 @@ def _join_heads(builder: Builder, _op: JoinHeads, _result: TensorType, x: View) 
 @lowers(CausalQueries)
 def _causal_queries(_builder: Builder, _op: object, _result: object, q: View, _new: View) -> View:
     return q.view(q.shape, q.strides)
+
+
+def _counting_kernel(op: CountKeys) -> KernelName:
+    return "heads.count_keys", op.dtype.itemsize
+
+
+@lowers(CountKeys, kernels=lambda op, *_: [_counting_kernel(op)])
+def _count_keys(builder: Builder, op: CountKeys, result: TensorType, given: View) -> View:
+    if not given.size:
+        raise ModelError("the attention mask has no keys")
+    out = builder.empty(INT32, result.shape)
+    sweep(
+        builder, "reduce", builder.kernels[_counting_kernel(op)], (*given.shape, 1)[:2],
+        (out.address, given.address), ((4, 0), (*given.strides, 0)[:2]),
+        nbytes=given.nbytes, settings=(op.missing, op.least), whole="columns",
+    )  # fmt: skip
+    return out
 
 
 @lowers(PadMask)

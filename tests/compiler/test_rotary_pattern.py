@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+from tests.support.differential import ints, normal
+from tests.support.engine import run_traced
+from tests.support.models import parse_model, run_reference
+
+
+def run(x, cos, *, half=4, end=2**63 - 1, axis=-1, total="straight, crossed", outputs=""):
+    """The steps that ran, once their result is found to be the reference's, bit for bit."""
+    feed = {"x": normal(*x), "cos": normal(*cos, seed=1), "sin": normal(*cos, seed=2)}
+    inputs = ", ".join(f"float[{','.join('?' * y.ndim)}] {name}" for name, y in feed.items())
+    model = parse_model(
+        f"""g ({inputs}) => (y{outputs}) {{
+            lower = Slice(x, zero, half, axis)
+            upper = Slice(x, half, end, axis)
+            negated = Neg(upper)
+            swapped = Concat<axis = {axis}>(negated, lower)
+            straight = Mul(cos, x)
+            crossed = Mul(swapped, sin)
+            y = Add({total})
+        }}""",
+        zero=ints([0]), half=ints([half]), end=ints([end]), axis=ints([axis]),
+    )  # fmt: skip
+    results, kinds = run_traced(model, feed)
+    np.testing.assert_array_equal(results[0], run_reference(model, feed)[0], strict=True)
+    return kinds
+
+
+@pytest.mark.parametrize(
+    ("x", "cos", "options"),
+    [
+        ((2, 3, 5, 8), (2, 1, 5, 8), {"axis": 3}),
+        ((2, 5, 3, 70), (5, 1, 70), {"half": 35, "total": "crossed, straight"}),
+        ((8,), (2, 3, 8), {}),
+        ((3, 8), (3, 1), {}),
+    ],
+)
+def test_is_one_kernel(x, cos, options):
+    assert set(run(x, cos, **options)) - {"copy"} == {"rotary"}
+
+
+@pytest.mark.parametrize(
+    ("x", "cos", "options"),
+    [
+        ((3, 7), (7,), {}),
+        ((3, 1), (5,), {}),
+        ((2, 2, 2, 2, 8), (8,), {}),
+        ((8, 3), (3,), {"axis": 0}),
+        ((3, 8), (8,), {"half": -4}),
+        ((3, 8), (8,), {"end": 8}),
+        ((3, 8), (8,), {"outputs": ", swapped"}),
+    ],
+)
+def test_near_misses_keep_their_meaning(x, cos, options):
+    assert "rotary" not in run(x, cos, **options)
