@@ -3,6 +3,7 @@ from .api.calbin import Calbin as Calbin
 from .api.default_runtime import infer as infer
 from .api.default_runtime import infer_sync as infer_sync
 from .api.device import Device as Device
+from .api.generator import Generator as Generator
 from .api.model import Model as Model
 from .api.model_info import ModelInfo as ModelInfo
 from .api.quantization import dequantize as dequantize
@@ -36,3 +37,6 @@ from .scheduler.outputs import Outputs as Outputs
 from .scheduler.outputs import Timing as Timing
 from .scheduler.stats import Stats as Stats
 from .scheduler.tracing import Trace as Trace
+from .text.pieces import Answer as Answer
+from .text.pieces import Piece as Piece
+from .text.stream import Stream as Stream

@@ -21,12 +21,13 @@ from calrt_async.core.cpu_budget import available_cpus
 from calrt_async.devices.manager import DeviceManager
 from calrt_async.errors import InputError
 from calrt_async.scheduler.batching import Batching
-from calrt_async.scheduler.future import result_or_cancel
+from calrt_async.scheduler.future import Future, result_or_cancel
 from calrt_async.scheduler.queues import QueueOptions
 from calrt_async.scheduler.supervisor import PATIENCE, Supervisor, when_dropped
 from calrt_async.scheduler.tracing import Trace
 
 if TYPE_CHECKING:
+    from calrt_async.api.generator import Generator
     from calrt_async.api.model import Model
     from calrt_async.backend.types import DeviceInfo
     from calrt_async.devices.catalog import DeviceChoice
@@ -52,6 +53,14 @@ class LoadArguments(TypedDict, total=False):
     strict: bool
     disable: Collection[str]
     expose: Collection[str] | bool
+
+
+class GeneratorArguments(TypedDict, total=False):
+    """The options of `Runtime.load_generator`, which describes them."""
+
+    file: str | os.PathLike[str] | None
+    device: DeviceChoice
+    cache_bytes: int
 
 
 class Runtime:
@@ -95,6 +104,7 @@ class Runtime:
         self._devices: weakref.WeakValueDictionary[object, Device] = weakref.WeakValueDictionary()
         self._configured: set[Device] = set()
         """Devices that hold models, and so have to last as long as the runtime."""
+        self._generators: set[weakref.ref[Generator]] = set()
         when_dropped(self, self._supervisor.close)
 
     @property
@@ -154,6 +164,26 @@ class Runtime:
         """Like `load`, but blocking."""
         return result_or_cancel(self._supervisor.start_load(partial(self._load, source, **options)))
 
+    async def load_generator(
+        self, source: str | os.PathLike[str], **options: Unpack[GeneratorArguments]
+    ) -> Generator:
+        """Load a language model with its tokenizer and chat template, off the event loop.
+
+        Args:
+            source: A folder, or `hf://OWNER/REPO[@REVISION]`.
+            file: The model's path within it, if it holds several.
+            device: As for `load`.
+            cache_bytes: The most memory for the caches of all streams; 4 GiB by default.
+        """
+        return await self._supervisor.start_load(partial(self._load_generator, source, **options))
+
+    def load_generator_sync(
+        self, source: str | os.PathLike[str], **options: Unpack[GeneratorArguments]
+    ) -> Generator:
+        """Like `load_generator`, but blocking."""
+        load = partial(self._load_generator, source, **options)
+        return result_or_cancel(self._supervisor.start_load(load))
+
     def stats(self) -> Stats:
         """Counts, queue depth and latencies over all models."""
         return self._supervisor.stats()
@@ -181,7 +211,7 @@ class Runtime:
 
     def close(self, *, cancel: bool = False) -> None:
         """Finish or `cancel` the accepted requests, and release everything. Ctrl-C cancels."""
-        closing = self._supervisor.close(cancel=cancel)
+        closing = self._start_closing(cancel)
         try:
             closing.result(PATIENCE if cancel else None)
         except TimeoutError:
@@ -192,7 +222,7 @@ class Runtime:
 
     async def aclose(self, *, cancel: bool = False) -> None:
         """Like `close`, without blocking. Being cancelled cancels the requests."""
-        closing = self._supervisor.close(cancel=cancel)
+        closing = self._start_closing(cancel)
         if cancel:
             import anyio
 
@@ -228,6 +258,30 @@ class Runtime:
 
     def __repr__(self) -> str:
         return f"<Runtime with {self._threads} threads{' (closed)' * self.closed}>"
+
+    def _start_closing(self, cancel: bool) -> Future[None]:
+        closing = self._supervisor.close(cancel=cancel)
+        for reference in self._generators.copy():
+            if generator := reference():
+                generator._end_answers()
+        return closing
+
+    @collecting_seldom()
+    def _load_generator(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        file: str | os.PathLike[str] | None = None,
+        device: DeviceChoice = None,
+        cache_bytes: int = 4 << 30,
+    ) -> Generator:
+        from calrt_async.api.generator import load_generator
+
+        self._manager.catalog().select(device)  # A misspelt one should not cost a download.
+        read, load = partial(self._manager.read, expose=()), partial(self._load, device=device)
+        generator = load_generator(source, file, cache_bytes, read, load)
+        self._generators.add(weakref.ref(generator, self._generators.discard))
+        return generator
 
     @collecting_seldom()
     def _load(

@@ -18,6 +18,7 @@ COMMANDS = {
     "compile": "Compile ONNX files into one calbin.",
     "warm": "Fill the kernel cache, so that later processes start at once.",
     "run": "Run a model once, and save its outputs.",
+    "chat": "Chat with a language model.",
     "bench": "Measure latency, throughput and error on every device.",
     "report": "Show a saved benchmark, or turn it into HTML.",
     "profile": "Show the time and GFLOP/s of each step.",

@@ -6,6 +6,7 @@ Names come from models and plugins, so text is never read as markup and is made 
 import contextlib
 import json
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -20,6 +21,7 @@ from calrt_async.bench.text import Table, printable
 
 _UNWRAPPED = 1000
 """The width for a file or a pipe, where a row should stay on one line."""
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _KERNEL_LOGGER = "calrt_async.kernels"
 
 
@@ -31,8 +33,17 @@ def _console(*, stderr: bool = False) -> rich.console.Console:
 
 
 def _text(text: str, style: str = "") -> Text:
+    return Text(_encodable(printable(text)), style)
+
+
+def _encodable(text: str) -> str:
     encoding = sys.stdout.encoding or "utf-8"
-    return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def write(prose: str) -> None:
+    """Print a part of a model's text at once. Its lines, tabs and joiners stay as they are."""
+    print(_encodable(_CONTROLS.sub(lambda found: printable(found[0]), prose)), end="", flush=True)
 
 
 def say(message: str, *, style: str = "") -> None:

@@ -9,6 +9,7 @@ _SIMULATOR = "clear_faults corrupt exhaust_memory plugged randomize replug stall
 
 MEMBERS = {
     "calrt_async": {
+        "Answer": "finish_reason prompt_length reused_length text tokens",
         "BufferTensor": "dtype name nbytes read read_into shape size swap write",
         "Calbin": """__init__ close create info input_buffer names output_buffer path read verify
             version""",
@@ -17,6 +18,7 @@ MEMBERS = {
         "DeviceInfo": """__init__ description memory_bytes name path precision priority simulated
             slots sram_bytes sram_mhz type""",
         "Future": "add_done_callback cancel cancelled done exception remove_done_callback result",
+        "Generator": "closed context_length generate generate_sync name stats stream unload",
         "InputBuffer": f"csrs device in_flight release {_MAPPING}",
         "MemoryUsage": "__init__ peak used",
         "Model": """closed devices infer infer_buffers infer_buffers_sync infer_sync info
@@ -27,16 +29,18 @@ MEMBERS = {
         "NodePlacement": "device macs name op_type outputs reason",
         "OutputBuffer": f"device in_flight release wait wait_sync {_MAPPING}",
         "Outputs": f"device timing {_MAPPING}",
+        "Piece": "finish_reason text token",
         "Placement": "count crossings device_share for_shapes index",
         "PluginProblem": "plugin reason",
         "Quantization": "__init__ axis scale zero_point",
-        "Runtime": """__init__ aclose close closed device devices load load_sync operators
-            plugin_problems stats threads trace""",
+        "Runtime": """__init__ aclose close closed device devices load load_generator
+            load_generator_sync load_sync operators plugin_problems stats threads trace""",
         "Session": "close closed infer infer_sync reset",
         "StaticInstance": "arena close inputs outputs run",
         "StaticModel": "__init__ arena_alignment arena_bytes bind close info new_arena parameters",
         "Stats": """batches cancelled completed failed health latency_p50 latency_p90 latency_p99
             queued rejected retried running submitted waiting""",
+        "Stream": "aclose close",
         "TensorInfo": "__init__ dtype name optional quantization sequence shape",
         "Timing": "compute modelled queue transfer",
         "Trace": "events",

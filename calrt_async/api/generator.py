@@ -1,0 +1,195 @@
+"""A loaded text generator."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+from calrt_async.core.arguments import whole_number
+from calrt_async.core.graph import ModelSource
+from calrt_async.errors import ClosedError, InputError, UnsupportedError
+from calrt_async.scheduler.chores import Chores
+from calrt_async.scheduler.future import Future, result_or_cancel
+from calrt_async.text.decoder import Decoder, Signature
+from calrt_async.text.folder import Folder
+from calrt_async.text.generation import Generation
+from calrt_async.text.last_position import with_last_logits
+from calrt_async.text.pieces import Answer, Outbox
+from calrt_async.text.prompts import Chat, Prompt, PromptReader
+from calrt_async.text.scheduler import TokenScheduler
+from calrt_async.text.settings import SettingArguments, Settings
+from calrt_async.text.stream import Stream
+from calrt_async.text.tokenizer import Tokenizer, tokenizers_package
+from calrt_async.text.transcript import Transcript
+
+if TYPE_CHECKING:
+    from calrt_async.api.model import Model
+    from calrt_async.scheduler.stats import Stats
+
+_MAX_CONCURRENT_PROMPTS = 4
+
+
+class Generator:
+    """A language model with its tokenizer. `Runtime.load_generator` makes it.
+
+    Any thread and any event loop may use it, and all their streams are batched together. It stays
+    loaded until `unload`, until its runtime closes, or until nothing refers to it or its streams.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        signature: Signature,
+        folder: Folder,
+        tokenizer: Tokenizer,
+        cache_bytes: int,
+    ) -> None:
+        try:
+            stepper = model._stepper(signature.pairs)
+        except InputError as error:
+            raise UnsupportedError(
+                f"{folder.file!r} takes no cache, as in `past_key_values.*`; export it with one"
+            ) from error
+        self._model = model
+        self._scheduler = TokenScheduler(Decoder(stepper, signature), cache_bytes)
+        self._tokenizer = tokenizer
+        self._prompts = PromptReader(folder, tokenizer, signature.vocabulary)
+        self._context_length = folder.context_length
+        self._ends = {*folder.end_tokens}
+        if (end := tokenizer.id_of(folder.special_tokens.get("eos_token", ""))) is not None:
+            self._ends.add(end)
+        self._numbers = itertools.count()
+        self._unfinished: set[Future[Answer]] = set()
+        self._tokenizing = Chores("calrt-tokenize", _MAX_CONCURRENT_PROMPTS)
+
+    @property
+    def name(self) -> str:
+        """That of its folder or repository."""
+        return self._model.name
+
+    @property
+    def context_length(self) -> int | None:
+        """The most tokens in a prompt and its answer together, if the folder says."""
+        return self._context_length
+
+    @property
+    def closed(self) -> bool:
+        return self._model.closed
+
+    def stream(self, prompt: Prompt, **settings: Unpack[SettingArguments]) -> Stream:
+        """Start an answer, and return the stream of its pieces.
+
+        Bad arguments raise `InputError` here. What only tokenizing can find, such as a text that
+        is too long, is raised in the place of the first piece.
+
+        Args:
+            prompt: A string to continue, a list of `{"role", "content"}` messages, or token ids.
+            max_tokens: The most to generate. By default, until the context is full.
+            temperature: 0 takes the likeliest token. That is the default, unless `top_k`, `top_p`
+                or `seed` is given; then it is 1.
+            top_k: Draw among so many of the likeliest tokens.
+            top_p: Draw among the fewest whose probabilities add up to this.
+            seed: Makes the draws repeatable.
+            stop: Strings that end the answer, and are left out of it.
+            ignore_eos: Go on past the model's end tokens.
+        """
+        outbox = Outbox()
+        generation = self._start(prompt, Settings(**settings), outbox)
+        resume = partial(self._scheduler.resume, generation)
+        return Stream(generation.answer, outbox, resume, self._check_open)
+
+    async def generate(self, prompt: Prompt, **settings: Unpack[SettingArguments]) -> Answer:
+        """The whole answer, with the arguments of `stream`. Cancelling the call stops the work."""
+        return await self._start(prompt, Settings(**settings), None).answer
+
+    def generate_sync(
+        self, prompt: Prompt, *, timeout: float | None = None, **settings: Unpack[SettingArguments]
+    ) -> Answer:
+        """Like `generate`, but blocking. A timeout (`TimeoutError`) or Ctrl-C stops the work."""
+        return result_or_cancel(self._start(prompt, Settings(**settings), None).answer, timeout)
+
+    def stats(self) -> Stats:
+        """Those of its model, to which each token and each chunk of a prompt is a request."""
+        return self._model.stats()
+
+    def unload(self) -> Future[None]:
+        """End unfinished answers with `ClosedError`, and free the model and the caches.
+
+        Await the future, or call its `result`, to wait until the model's memory is free.
+        """
+        unloading = self._model.unload(cancel=True)
+        self._end_answers()
+        return unloading
+
+    def __repr__(self) -> str:
+        return repr(self._model).replace("Model", "Generator", 1)
+
+    def _end_answers(self) -> None:
+        """For when the model has been closed, which streams without a step would not notice."""
+        for answer in self._unfinished.copy():
+            answer._fail(ClosedError(self._model._queue.closed))
+        self._scheduler.forget()
+
+    def _start(self, prompt: Prompt, settings: Settings, outbox: Outbox | None) -> Generation:
+        self._check_open()
+        accepted = self._prompts.accept(prompt)
+        generation = Generation(next(self._numbers), settings, outbox)
+        answer = generation.answer
+        answer._listen(None, partial(self._unfinished.discard, answer))
+        if outbox is not None:
+            answer._listen(None, outbox.announce)
+        try:
+            self._unfinished.add(answer)
+            self._check_open()  # again, or it could slip in behind `_end_answers`
+            begin = partial(self._begin, generation, accepted, settings)
+            if isinstance(accepted, list):
+                begin()
+            else:
+                self._tokenizing.start(begin)
+        except BaseException:
+            answer.cancel()
+            raise
+        return generation
+
+    def _begin(
+        self, generation: Generation, prompt: str | Chat | list[int], settings: Settings
+    ) -> None:
+        if generation.answer.done():
+            return
+        try:
+            ids = prompt if isinstance(prompt, list) else self._prompts.encode(prompt)
+            after = None if isinstance(prompt, Chat) else self._tokenizer.last_spoken(ids)
+        except Exception as error:
+            generation.answer._fail(error)
+            return
+        transcript = Transcript(self._tokenizer, settings.stops, after)
+        generation.begin(ids, transcript, self._ends, self._context_length)
+        self._scheduler.add(generation)
+
+    def _check_open(self) -> None:
+        self._model._dispatcher.check_open(self._model._queue)
+
+
+def load_generator(
+    source: str | os.PathLike[str],
+    file: str | os.PathLike[str] | None,
+    cache_bytes: Any,
+    read: Callable[[Path, str], ModelSource],
+    load: Callable[[ModelSource], Model],
+) -> Generator:
+    cache_bytes = whole_number("cache_bytes", cache_bytes)
+    tokenizers_package()  # before any download
+    folder = Folder(source, file)
+    tokenizing = Chores("calrt-load").start(partial(Tokenizer, folder.tokenizer))
+    decoder = read(folder.model, folder.name)
+    signature = Signature(decoder.graph, folder.tensor_names)
+    model = load(with_last_logits(decoder, signature.logits))
+    try:
+        return Generator(model, signature, folder, tokenizing.result(), cache_bytes)
+    except BaseException:
+        model.unload()
+        raise

@@ -1,0 +1,175 @@
+"""A generator's folder, on disk or on the hub: which model it holds, and what its configs say."""
+
+import json
+import os
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from calrt_async.errors import InputError, ModelError
+from calrt_async.formats.hub import Repository, is_hub_address
+
+_CONFIGS = ("genai_config", "generation_config", "config", "tokenizer_config", "special_tokens_map")
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
+_NO_LIMIT = 1 << 31  # A tokenizer without a limit is saved with a huge one.
+_DEPTH = 3
+_MOST_LISTED = 12
+
+
+class Folder:
+    """Making one fetches all that is needed from the hub, and no more.
+
+    Each file is looked for beside the model, and then in the folders above it, up to the source.
+    """
+
+    def __init__(self, source: str | os.PathLike[str], file: str | os.PathLike[str] | None) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise InputError(f"a generator is a folder or hf://OWNER/REPO, not {source!r:.80}")
+        self.label = repr(os.fspath(source))
+        self._fetch: Callable[[str], Path]
+        self._has: Callable[[str], bool]
+        if is_hub_address(source):
+            repository = Repository(str(source))
+            self.name, names = repository.name, repository.files()
+            self._fetch, self._has = repository.fetch, names.__contains__
+        else:
+            root = _local_folder(source)
+            self.name, names = root.resolve().name, [] if file else list(_files_under(root))
+            self._fetch, self._has = root.joinpath, lambda name: os.path.isfile(root / name)
+        self.file = self._only_model(names) if file is None else self._named_model(file)
+        """The model's path within the folder."""
+        tokenizer = self._nearest("tokenizer.json")
+        if tokenizer is None:
+            raise ModelError(f"{self.label} has no tokenizer: it lacks a tokenizer.json")
+        self.tokenizer = tokenizer
+        self._configs = {name: _read_config(self._nearest(f"{name}.json")) for name in _CONFIGS}
+        self.context_length = self._read_context_length()
+        self.end_tokens = self._read_end_tokens()
+        self.chat_template = self._read_chat_template()
+        self.model = self._fetch(self.file)
+        self.root = self.model.parents[self.file.count("/")]
+        """Where the source is on this machine."""
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """Such as `bos_token`, each with its text."""
+        tokens = {}
+        for config in ("special_tokens_map", "tokenizer_config"):
+            for key, value in self._configs[config].items():
+                text = value.get("content") if isinstance(value, dict) else value
+                if key.endswith("_token") and isinstance(text, str):
+                    tokens[key] = text
+        return tokens
+
+    @property
+    def tensor_names(self) -> dict[str, str]:
+        """What a GenAI config calls the graph's inputs and outputs, by their roles."""
+        sides = [
+            self._setting("genai_config", "model", "decoder", x) for x in ("inputs", "outputs")
+        ]
+        pairs = [pair for side in sides if isinstance(side, dict) for pair in side.items()]
+        return {role: name for role, name in pairs if isinstance(name, str)}
+
+    def _setting(self, *keys: str) -> Any:
+        return _look_up(self._configs, *keys)
+
+    def _nearest(self, name: str) -> Path | None:
+        places = (str(folder / name) for folder in PurePosixPath(self.file).parents)
+        return next((self._fetch(place) for place in places if self._has(place)), None)
+
+    def _named_model(self, file: object) -> str:
+        path = PureWindowsPath(file) if isinstance(file, str | os.PathLike) else None
+        if path is None or path.anchor or ".." in path.parts:
+            raise InputError(f"file must be a path inside the folder, not {file!r:.200}")
+        if not self._has(path.as_posix()):
+            raise ModelError(f"{self.label} has no file {path.as_posix()!r}")
+        return path.as_posix()
+
+    def _only_model(self, names: Collection[str]) -> str:
+        if self._has("genai_config.json"):
+            config = _read_config(self._fetch("genai_config.json"))
+            named = _look_up(config, "model", "decoder", "filename")
+            if isinstance(named, str) and named in names:
+                return named
+        models = sorted(name for name in names if name.lower().endswith(".onnx"))
+        if not models:
+            raise ModelError(f"{self.label} holds no .onnx file")
+        if len(models) > 1:
+            listed = ", ".join(models[:_MOST_LISTED]) + ", ..." * (len(models) > _MOST_LISTED)
+            raise InputError(f"{self.label} holds several models; choose a file among: {listed}")
+        return models[0]
+
+    def _read_context_length(self) -> int | None:
+        for keys in [
+            ("genai_config", "model", "context_length"),
+            *(("config", key) for key in _CONTEXT_KEYS),
+            *(("config", "text_config", key) for key in _CONTEXT_KEYS),
+            ("tokenizer_config", "model_max_length"),
+        ]:
+            length = self._setting(*keys)
+            if length is not None and type(length) not in (int, float):
+                raise ModelError(f"{self.label} has a {keys[-1]} of {length!r:.80}")
+            if length is not None and 0 < length < _NO_LIMIT:
+                return int(length)
+        return None
+
+    def _read_end_tokens(self) -> set[int]:
+        """Of all the configs, since a chat model often names the end of a turn in only one."""
+        found = [
+            self._setting("genai_config", "model", "eos_token_id"),
+            self._setting("generation_config", "eos_token_id"),
+            self._setting("config", "eos_token_id"),
+            self._setting("config", "text_config", "eos_token_id"),
+        ]
+        ids = [x for each in found for x in (each if isinstance(each, list) else [each])]
+        if wrong := [x for x in ids if x is not None and type(x) is not int]:
+            raise ModelError(f"{self.label} has an eos_token_id of {wrong[0]!r:.80}")
+        return {x for x in ids if x is not None}
+
+    def _read_chat_template(self) -> str | None:
+        if path := self._nearest("chat_template.jinja"):
+            return _read_text(path)
+        template = self._setting("tokenizer_config", "chat_template")
+        if isinstance(template, list):
+            defaults = (each for each in template if _look_up(each, "name") == "default")
+            template = _look_up(next(defaults, None), "template")
+        return template if isinstance(template, str) else None
+
+
+def _local_folder(source: str | os.PathLike[str]) -> Path:
+    if os.path.isdir(source):
+        return Path(source).absolute()
+    if os.path.exists(source):
+        raise InputError(f"{os.fspath(source)!r} is a file; give its folder, and name it as `file`")
+    raise ModelError(f"there is no folder {os.fspath(source)!r}")
+
+
+def _files_under(root: Path) -> Iterator[str]:
+    for folder, subfolders, files in os.walk(root, followlinks=True):
+        relative = Path(folder).relative_to(root)
+        is_deepest = len(relative.parts) == _DEPTH
+        subfolders[:] = [name for name in subfolders if not is_deepest and name[0] != "."]
+        yield from ((relative / name).as_posix() for name in files if name[0] != ".")
+
+
+def _look_up(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {str(path)!r}: {error}") from error
+
+
+def _read_config(path: Path | None) -> dict[str, Any]:
+    try:
+        config = {} if path is None else json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelError(f"cannot read {str(path)!r} as JSON: {error}") from error
+    if not isinstance(config, dict):
+        raise ModelError(f"{str(path)!r} does not hold a JSON object")
+    return config
