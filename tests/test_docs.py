@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.support.decoders import write_folder
 from tests.support.pages import ROOT, check_readme, code, run_page
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
@@ -11,7 +12,14 @@ PAGES = sorted((ROOT / "docs").glob("*.md"))
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code(page)], ids=lambda page: page.name)
 def test_samples_run(page, tmp_path):
+    write_folder(tmp_path / "chat-model")
     run_page(page, tmp_path)
+
+
+def test_the_readme_streams_from_a_model_in_the_hubs_layout(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(write_folder(tmp_path, file="onnx/model_q4.onnx"))
+    exec(re.sub(r'"hf://.*?"', '"."', code(ROOT / "README.md", "py")), {})
+    assert capsys.readouterr().out
 
 
 @pytest.mark.download
