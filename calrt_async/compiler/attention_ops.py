@@ -1,6 +1,6 @@
 """What rewrites make of every spelling of attention, and of the cache that it reads."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -11,6 +11,7 @@ from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError, UnsupportedError
 from calrt_async.kernels.pages import MaskRecord, Part, RowRecord
 from calrt_async.kernels.records import ATTENTION_DEPTH, ATTENTION_KEYS
+from calrt_async.ops.base import Operator
 from calrt_async.ops.checks import (
     integers,
     require_broadcasts_to,
@@ -20,6 +21,7 @@ from calrt_async.ops.checks import (
     require_scalar,
     require_shape,
 )
+from calrt_async.ops.softmax import Softmax
 
 CACHE_DTYPES = (FLOAT32, np.dtype(np.float16))
 
@@ -120,17 +122,64 @@ class Append(KernelOnly):
         return (TensorType(new.dtype, (rows, groups, max(keys, past.shape[2]), depth)),)
 
 
+class Factor(NamedTuple):
+    """What one number does to the scores, where attention is spelt out."""
+
+    divides: bool
+    is_cap: bool
+    """Whether it follows a tanh."""
+
+
+class Route(NamedTuple):
+    """From keys or values to the product that reads them. Numbers index the parts' results."""
+
+    repeat: tuple[int, ...]
+    """An Unsqueeze, an Expand and a Reshape that should repeat each head. Or none."""
+    turn: tuple[int, ...]
+    """A Transpose of the last two axes, perhaps between two Reshapes. Or none."""
+    end: int
+    """What the product reads. A cast from float16 may lead to it."""
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Attention(KernelOnly):
+    """Attention that a model spells out.
+
+    Inputs: q, k, v, the mask if any, each of the `factors`, and what else `parts` read.
+    """
+
+    parts: tuple[tuple[Operator, tuple[int, ...]], ...]
+    """What this stands for, which still runs where the shapes turn out not to suit the kernel.
+
+    Each part's arguments index the inputs, followed by the results of the parts before it.
+    """
+    preparing: int
+    """How many of the first parts only lead from k, v and the mask to what the others read."""
+    sizing: tuple[int, ...]
+    """Which of those are arithmetic on shapes."""
+    static_inputs: tuple[int, ...]  # type: ignore[misc]
+    keys: Route
+    values: Route
+    mask_end: int
+    """The mask as it is added, which may be cut to the length of the keys."""
+    softmax: Softmax
+    factors: tuple[Factor, ...]
+    attend: Attend
+    """Before the factors are applied."""
+
+
 @attrs.frozen
 class AttendPages(KernelOnly):
     """Writes new keys and values into a session's pages, and attends to all that those hold.
 
     Inputs: q, the new keys, the new values, and a `RowRecord` for each row; then optionally a
-    `MaskRecord` for each row, and the sinks.
+    `MaskRecord` for each row, `Attend`'s `fresh` and `sinks`, and each of the `factors`.
     """
 
     attend: Attend
     keys: Part
     values: Part
+    factors: tuple[Factor, ...] = ()
 
     def check(
         self,
@@ -139,9 +188,13 @@ class AttendPages(KernelOnly):
         v: TensorType,
         rows: TensorType,
         masks: TensorType | None = None,
+        fresh: TensorType | None = None,
         sinks: TensorType | None = None,
+        *_factors: TensorType,
     ) -> None:
-        self.attend.check(q, k, v, sinks=sinks)
+        self.attend.check(q, k, v, fresh=fresh, sinks=sinks)
+        if self.attend.causal and (fresh or q).shape[2] != k.shape[2]:
+            raise ModelError("the first query does not stand at the first new key")
         for new, part in ((k, self.keys), (v, self.values)):
             require_dtype(new, (part.dtype,))
             require_shape(new, (q.shape[0], part.groups, new.shape[2], part.depth), "a new entry")

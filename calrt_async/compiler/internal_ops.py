@@ -14,7 +14,6 @@ from calrt_async.ops.base import Operator
 from calrt_async.ops.checks import broadcast, require_dtype, require_rank, require_shape
 from calrt_async.ops.conv import Convolution, ConvTranspose
 from calrt_async.ops.matmul import product_shape
-from calrt_async.ops.softmax import Softmax
 
 UINT8, INT8, INT32 = np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int32)
 
@@ -186,18 +185,3 @@ class Fused(KernelOnly):
     result: np.dtype
     producer: Operator | None = None
     arity: int = 0
-
-
-@attrs.frozen(eq=False)
-class Attention(KernelOnly):
-    """Inputs: q, k, v, the mask if any, each factor of the scale, and what else `parts` read."""
-
-    parts: tuple[tuple[Operator, tuple[int, ...]], ...]
-    """What this stands for, which still runs where the shapes turn out not to suit the kernel.
-
-    Each part's arguments index the inputs, followed by the results of the parts before it.
-    """
-    softmax: Softmax
-    divides: tuple[bool, ...]
-    """For each factor, whether it is a divisor."""
-    zero_masked_rows: bool

@@ -190,7 +190,7 @@ def test_pages(op, queries, depth, value_depth, dtype, mask_heads, data):
     new = [np.concatenate([row[i][:, :, -queries:] for row in rows]) for i in range(3)]
     tables = np.array(records), np.array(mask_records) if mask_heads else None
 
-    y = run_call(AttendPages(op, *parts), *new, *tables, sinks)
+    y = run_call(AttendPages(op, *parts), *new, *tables, None, sinks)
     for own, inputs, mask, cache in zip(y, rows, masks, caches, strict=True):
         inputs = (*inputs, mask if mask_heads else None, None, None, sinks)
         assert_close(own, attention(op, *inputs)[0])

@@ -15,6 +15,7 @@ from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, evaluate
 from calrt_async.ops.cast import Cast, CastLike
 from calrt_async.ops.control import If, branch_for
+from calrt_async.ops.layout import Concat
 from calrt_async.ops.quantization import DequantizeLinear
 from calrt_async.ops.registry import is_built_in
 from calrt_async.ops.views import Dropout, Identity
@@ -28,6 +29,9 @@ def drop_identities(edit: Editor, call: Call) -> str | None:
         training = call.inputs[2] if len(call.inputs) > 2 else ""
         idle = not training or scope.scalar(training) is False
         return call.inputs[0] if idle and not any(map(edit.is_used, call.outputs[1:])) else None
+    if type(op) is Concat and len(call.inputs) == 1:
+        rank = len(scope.shape(call.inputs[0]) or ())
+        return call.inputs[0] if -rank <= op.axis < rank else None
     same_type = type(op) is Cast and op.to in ONNX_DTYPES
     if same_type and scope.has_dtype(call.inputs[0], ONNX_DTYPES[op.to]):  # type: ignore[attr-defined]
         return call.inputs[0]

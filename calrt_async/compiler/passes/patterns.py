@@ -1,20 +1,18 @@
 """Recognises layer normalisation, attention and padded convolution where they are spelt out."""
 
-from collections.abc import Iterator
-
 import attrs
 import numpy as np
 
 from calrt_async.compiler.draft import Call, Editor, Watch
-from calrt_async.compiler.internal_ops import Attention
+from calrt_async.compiler.passes import spelt_attention
+from calrt_async.compiler.passes.operands import either_way, number
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.ops.conv import Conv
-from calrt_async.ops.elementwise import Add, Div, IsNaN, Mul, Pow, Reciprocal, Sqrt, Sub, Where
+from calrt_async.ops.elementwise import Add, Div, Mul, Pow, Reciprocal, Sqrt, Sub
 from calrt_async.ops.matmul import MatMul
 from calrt_async.ops.normalization import LayerNormalization, RMSNormalization
 from calrt_async.ops.reductions import ReduceMean
-from calrt_async.ops.slicing import Pad
-from calrt_async.ops.softmax import Softmax
+from calrt_async.ops.slicing import Gather, Pad
 
 _ENDINGS = (Div, Mul, Add, MatMul, Conv)
 _WIDEST_BORDER = 1 << 16
@@ -22,6 +20,8 @@ _WIDEST_BORDER = 1 << 16
 
 def recognise(edit: Editor, call: Call) -> str | None:
     kind = type(call.op)
+    if kind is Gather:
+        return spelt_attention.measure_result(edit, call)
     if kind not in _ENDINGS or not edit.scope.has_dtype(call.outputs[0], FLOAT32):
         return None
     if kind is Conv:
@@ -29,7 +29,7 @@ def recognise(edit: Editor, call: Call) -> str | None:
     if edit.watch == Watch.BITS:  # these kernels scale and divide in an order of their own
         return _scale_or_bias(edit, call) if kind in (Mul, Add) else None
     if kind is MatMul:
-        return _attention(edit, call)
+        return spelt_attention.recognise(edit, call)
     return _normalization(edit, call) or _scale_or_bias(edit, call)
 
 
@@ -56,27 +56,20 @@ def _padded_conv(edit: Editor, call: Call) -> str | None:
     return edit.emit(attrs.evolve(conv, pads=pads, auto_pad="NOTSET"), x, *call.inputs[1:])
 
 
-def _either_way(call: Call) -> Iterator[tuple[str, str]]:
-    first, second = call.inputs
-    yield first, second
-    if type(call.op) is not Div:
-        yield second, first
-
-
 def _normalization(edit: Editor, call: Call) -> str | None:
     """`d / sqrt(mean(d * d) + epsilon)`, where `d` is `x - mean(x)`, or `x` itself for RMS.
 
     The kernel works its statistics out anew, so nothing else may read the model's.
     """
-    for deviation, factor in _either_way(call):
+    for deviation, factor in either_way(call):
         root = factor if type(call.op) is Div else None
         if type(call.op) is Mul and (inverse := edit.made_by(factor, Reciprocal, Div, uses=1)):
-            is_inverse = len(inverse.inputs) == 1 or _number(edit, inverse.inputs[0]) == 1
+            is_inverse = len(inverse.inputs) == 1 or number(edit, inverse.inputs[0]) == 1
             root = inverse.inputs[-1] if is_inverse else None
         sqrt = edit.made_by(root, Sqrt, uses=1) if root else None
         add = edit.made_by(sqrt.inputs[0], Add, uses=1) if sqrt else None
-        for variance, constant in _either_way(add) if add else ():
-            epsilon, squares = _number(edit, constant), _averaged(edit, variance)
+        for variance, constant in either_way(add) if add else ():
+            epsilon, squares = number(edit, constant), _averaged(edit, variance)
             if epsilon is None or squares is None or _squared(edit, squares) != deviation:
                 continue
             one = edit.scope.derive("one", lambda: np.ones((), FLOAT32))
@@ -90,7 +83,7 @@ def _normalization(edit: Editor, call: Call) -> str | None:
 def _scale_or_bias(edit: Editor, call: Call) -> str | None:
     """Take a vector that multiplies, or is added to, a normalisation into it."""
     scope = edit.scope
-    for y, vector in _either_way(call):
+    for y, vector in either_way(call):
         norm = edit.made_by(y, LayerNormalization, RMSNormalization, uses=1)
         if norm is None or len(norm.outputs) > 1 or any(norm.inputs[2:]):
             continue
@@ -108,11 +101,6 @@ def _scale_or_bias(edit: Editor, call: Call) -> str | None:
     return None
 
 
-def _number(edit: Editor, name: str) -> float | None:
-    """A constant that cannot change the shape of what it meets."""
-    return edit.scope.scalar(name) if edit.scope.shape(name) in ((), (1,)) else None
-
-
 def _averaged(edit: Editor, name: str) -> str | None:
     """What `name` is the mean of, over the last axis."""
     call = edit.made_by(name, ReduceMean, uses=1)
@@ -128,59 +116,4 @@ def _squared(edit: Editor, name: str) -> str | None:
     if call is None:
         return None
     base, other = call.inputs
-    return base if (other == base if type(call.op) is Mul else _number(edit, other) == 2) else None
-
-
-@attrs.define
-class _Match:
-    """The calls of an attention pattern, last first, and the factors found among them."""
-
-    edit: Editor
-    calls: list[Call]
-    factors: list[tuple[str, bool]] = attrs.field(factory=list)
-
-    def take(self, name: str, *kinds: type, uses: int = 1) -> Call | None:
-        call = self.edit.made_by(name, *kinds, uses=uses)
-        if call is not None:
-            self.calls.append(call)
-        return call
-
-    def unscaled(self, name: str) -> str:
-        """Step back over multiplications and divisions by one number."""
-        while call := self.edit.made_by(name, Mul, Div, uses=1):
-            scalars = [p for p in _either_way(call) if self.edit.scope.shape(p[1]) in ((), (1,))]
-            if not scalars:
-                break
-            name, factor = scalars[0]
-            self.calls.append(call)
-            self.factors.append((factor, type(call.op) is Div))
-        return name
-
-
-def _attention(edit: Editor, call: Call) -> str | None:
-    weights, v = call.inputs
-    match, others = _Match(edit, [call]), []
-    # PyTorch turns the NaN of a row that is masked throughout into zeros.
-    if where := match.take(weights, Where):
-        condition, zero, weights = where.inputs
-        test = match.take(condition, IsNaN)
-        if test is None or test.inputs[0] != weights or _number(edit, zero) != 0:
-            return None
-        others.append(zero)
-    softmax = match.take(weights, Softmax, uses=2 if where else 1)
-    if softmax is None or not isinstance(softmax.op, Softmax):
-        return None
-    add = match.take(softmax.inputs[0], Add)
-    for scores, mask in _either_way(add) if add else [(softmax.inputs[0], "")]:
-        attempt = _Match(edit, list(match.calls))
-        if product := attempt.take(attempt.unscaled(scores), MatMul):
-            q, k = (attempt.unscaled(name) for name in product.inputs)
-            if edit.scope.is_fixed(k) or edit.scope.is_fixed(v):  # better packed once, as weights
-                return None
-            names = (q, k, v, mask, *(name for name, _ in attempt.factors), *others)
-            calls = attempt.calls[::-1]
-            known = [*names, *(part.outputs[0] for part in calls)]
-            parts = tuple((part.op, tuple(map(known.index, part.inputs))) for part in calls)
-            divides = tuple(divides for _, divides in attempt.factors)
-            return edit.emit(Attention(parts, softmax.op, divides, bool(where)), *names)
-    return None
+    return base if (other == base if type(call.op) is Mul else number(edit, other) == 2) else None

@@ -8,9 +8,10 @@ from typing import NoReturn
 
 import numpy as np
 
+from calrt_async.compiler.attention_ops import Attention
 from calrt_async.compiler.draft import Call, Draft, Scope
 from calrt_async.compiler.inference import infer, static_among, work_out
-from calrt_async.compiler.internal_ops import Attention, Fused, KernelOnly
+from calrt_async.compiler.internal_ops import Fused, KernelOnly
 from calrt_async.compiler.row_independence import slopes
 from calrt_async.compiler.row_independence.attention_rules import ATTENTION_RULES
 from calrt_async.compiler.row_independence.facts import BatchAxis, Entangled, Fact, NodeFacts

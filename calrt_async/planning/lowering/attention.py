@@ -1,13 +1,18 @@
 """Steps of the attention kernel, on tensors or on a session's pages."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from calrt_async.compiler.attention_ops import Append, Attend, AttendPages
+import attrs
+import numpy as np
+
+from calrt_async.compiler.attention_ops import Append, Attend, AttendPages, Factor
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.open_sizes import deferred, same
-from calrt_async.core.tape import pinned
+from calrt_async.core.tape import later, pinned
 from calrt_async.core.tensors import TensorType
+from calrt_async.errors import ModelError
 from calrt_async.kernels import records
 from calrt_async.kernels.pages import POSITIONS, Part
 from calrt_async.kernels.records import AppendRecord, AttentionRecord, float_bits
@@ -24,6 +29,7 @@ _ATTENTION, _PRODUCT = KERNELS = ("attention.attention",), ("attention_product.p
 _NOTHING = View(FLOAT32, (1, 1, 1, 1), None, (0, 0, 0, 0), 0)  # the kernel skips a null input
 _USUAL_KEYS = 512  # what a plan for pages expects, since it serves every length
 _SOFTMAX_FLOPS = 30  # for each score
+_WIDEST_FACTOR = 2**16  # the kernel scales after the product, which a wider one may keep in range
 
 
 @lowers(Attend, kernels=lambda *_: KERNELS)
@@ -91,6 +97,28 @@ def attend(
     return out
 
 
+def scaled(op: Attend, factors: Sequence[Factor], numbers: Sequence[View]) -> Attend | None:
+    """`op` with these factors applied, if they are known now and the kernel can stand for them."""
+    if not factors:
+        return op
+    scale = cap = 1.0
+    for factor, x in zip(factors, numbers, strict=False):
+        if x.value is None or x.size != 1 or x.rank > 2 or x.dtype != FLOAT32:
+            return None
+        number = pinned(later(np.ndarray.item, x.value))
+        if not _is_moderate(number):
+            return None
+        number = 1 / number if factor.divides else number
+        scale, cap = scale * number, cap * number if factor.is_cap else cap
+    if not (_is_moderate(scale) and _is_moderate(cap)):
+        return None
+    return attrs.evolve(op, scale=scale, softcap=cap if any(f.is_cap for f in factors) else 0.0)
+
+
+def _is_moderate(factor: float) -> bool:
+    return 1 / _WIDEST_FACTOR <= abs(factor) <= _WIDEST_FACTOR
+
+
 def _in_lines(mask: View, keys: int) -> View:
     """With all of its keys, but without what it only repeats, in case it has to be copied."""
     mask = mask.broadcast((*mask.shape[:-1], keys))
@@ -144,13 +172,18 @@ def _attend_pages(
     new_values: View,
     rows: View,
     masks: View | None = None,
+    _fresh: View | None = None,
     sinks: View | None = None,
+    *numbers: View,
 ) -> View:
+    settings = scaled(op.attend, op.factors, numbers)
+    if settings is None:
+        raise ModelError("the scale of its scores does not suit a cache that is kept in place")
     k, v = (_in_page(part, q.shape[0]) for part in (op.keys, op.values))
     rows, masks = dense(builder, rows), dense(builder, masks or _NOTHING)
     _add_append(builder, k, new_keys, rows=rows)
     _add_append(builder, v, new_values, rows=rows)
-    return attend(builder, op.attend, q, k, v, sinks=sinks, rows=rows, masks=masks)
+    return attend(builder, settings, q, k, v, sinks=sinks, rows=rows, masks=masks)
 
 
 def _in_page(part: Part, batches: int) -> View:

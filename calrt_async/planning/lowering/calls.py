@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from calrt_async.compiler.internal_ops import Attention, Fused
-from calrt_async.core.dtypes import FLOAT32
+from calrt_async.compiler.attention_ops import Attention
+from calrt_async.compiler.internal_ops import Fused
 from calrt_async.errors import UnsupportedError
 from calrt_async.kernels.cache import KernelName
 from calrt_async.ops.base import Operator
@@ -20,17 +20,26 @@ def lower_call(builder: Builder, op: Operator, inputs: list[Any], always: bool) 
     if type(op) is Fused:
         return [pointwise.fused(builder, op, inputs)]
     if type(op) is Attention:
-        if y := spelt_attention.attend(builder, op, inputs):
-            return [y]
-        for part, arguments in op.parts:
-            inputs += lower_call(builder, part, [inputs[index] for index in arguments], False)
-        return inputs[-1:]
+        return [_lower_attention(builder, op, inputs)]
     results = results_of(op, inputs, always)
     if any(y.dtype.hasobject for y in results):
         raise UnsupportedError("it gives strings, but the model does not declare that")
     if results and results[0].value is not None:
         return [View(y.dtype, y.shape, y.value) for y in results]
     return pointwise.lower(builder, op, inputs, results)
+
+
+def _lower_attention(builder: Builder, op: Attention, inputs: list[Any]) -> View:
+    """The kernel takes over from the parts as early as the shapes allow."""
+    if y := spelt_attention.attend_in_place(builder, op, inputs):
+        return y
+    for index, (part, arguments) in enumerate(op.parts):
+        if index == op.preparing > 0 and (
+            y := spelt_attention.attend_prepared(builder, op, inputs)
+        ):
+            return y
+        inputs += lower_call(builder, part, [inputs[i] for i in arguments], index in op.sizing)
+    return inputs[-1]
 
 
 def kernels_of_call(op: Operator, inputs: list[Declared | None]) -> Iterator[KernelName]:
@@ -40,10 +49,12 @@ def kernels_of_call(op: Operator, inputs: list[Declared | None]) -> Iterator[Ker
             yield from kernels_of_call(op.producer, inputs[: op.arity])
     elif type(op) is Attention:
         yield from attention.KERNELS
-        for part, arguments in op.parts:
-            given = [inputs[index] for index in arguments]
-            yield from kernels_of_call(part, given)
-            formula = pointwise.as_formula(part, given, None)
-            inputs.append(Declared(formula.result if formula else FLOAT32))
+        for index, (part, arguments) in enumerate(op.parts):
+            given: list[Any] = [inputs[i] for i in arguments]
+            formula = None
+            if index not in op.sizing:
+                yield from kernels_of_call(part, given)
+                formula = pointwise.as_formula(part, given, None)
+            inputs.append(Declared(formula.result if formula else given[0].dtype))
     elif type(op) in LOWERINGS:
         yield from LOWERINGS[type(op)].kernels(op, *inputs)
