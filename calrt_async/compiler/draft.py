@@ -74,6 +74,12 @@ class Scope:
     def fresh_name(self) -> str:
         return f"\0{next(self._serial)}"  # no model's name starts so
 
+    def declare(self, dtype: np.dtype | None, shape: tuple[Dimension, ...] | None) -> str:
+        """A fresh name for a value of this type."""
+        name = self.fresh_name()
+        self.types[name] = TensorInfo(name, dtype, shape)
+        return name
+
     def resolve(self, name: str) -> str:
         while name in self.renamed:
             name = self.renamed[name]

@@ -42,6 +42,9 @@ class State(Protocol):
     def batch_key(self, inputs: Mapping[str, Any]) -> Hashable | None:
         """Equal for steps that may run as one batch; None for one that runs alone. Be quick."""
 
+    def read(self, name: str) -> np.ndarray:
+        """What a state input would be fed. Only backends call this, and leave it unchanged."""
+
     def prefix(self, positions: int) -> "State | None":
         """The state as it was after that many positions of its cache, if that can be had."""
 
@@ -52,3 +55,7 @@ class Step(NamedTuple):
     """Checked, and private to the step. A state input is here only if it is being set."""
     state: Any
     """The `State` to start from. None at the start, when every state input is being set."""
+
+    def value(self, name: str) -> Any:
+        """Any of the model's inputs."""
+        return self.inputs[name] if name in self.inputs else self.state.read(name)

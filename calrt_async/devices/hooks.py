@@ -48,12 +48,13 @@ def bind_hooks(manager: pluggy.PluginManager, plugin: object, owner: str) -> Hoo
     """Bind `plugin`'s hooks. Their failures are reported under the name `owner`."""
     names = [name for name in attrs.fields_dict(Hooks) if hasattr(hookspecs, f"calrt_{name}")]
     bound: dict[str, Any] = {n: bind_hook(manager, plugin, f"calrt_{n}", owner) for n in names}
-    of_infer, of_submit = (
+    of_infer, of_submit, of_step = (
         [each for each in caller.get_hookimpls() if _is_wrapper(each)]
-        for caller in (manager.hook.calrt_infer, manager.hook.calrt_submit)
+        for caller in (manager.hook.calrt_infer, manager.hook.calrt_submit, manager.hook.calrt_step)
     )
     if of_infer or (of_submit and bound["submit"]):
-        bound["infer_brief"] = bound["step"] = None  # A wrapper expects to see every request.
+        bound["infer_brief"] = None  # A wrapper expects to see every request.
+        bound["step"] = bound["step"] if of_step else None
     if of_infer and not of_submit and bound["infer"]:
         bound["submit"] = None  # One that knows only `calrt_infer` may expect to stay on a thread.
     return Hooks(**bound, infer_wrappers=of_infer)

@@ -28,7 +28,7 @@ def _ignore(*arguments: object) -> None:
 
 
 class Probe:
-    """It must wrap `calrt_submit`, or the core would prefer a backend's `calrt_infer`."""
+    """It must wrap `calrt_submit` and `calrt_step`, or the core would prefer `calrt_infer`."""
 
     def __init__(self) -> None:
         self.submits = False
@@ -48,6 +48,10 @@ class Probe:
             after: The backend has let go. It gets the outputs, or None if there are none.
         """
         self._before, self._accepted, self._after = before, accepted, after
+
+    @hookimpl(wrapper=True)
+    def calrt_step(self) -> Generator[None, Any, Any]:
+        return (yield)
 
     def require_settled(self) -> None:
         """Wait for the backend's futures. Those that never settle are failed, so nothing hangs."""

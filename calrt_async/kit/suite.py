@@ -124,6 +124,23 @@ class BackendConformance:
         first.unload().result(PATIENCE)
         rig.infer(other, second)
 
+    @_optional
+    def test_sessions_keep_their_own_states(self, rig: Rig) -> None:
+        case, model = cases.ADD, rig.load(cases.ADD, extent=None)
+
+        async def add_up(seed: int) -> None:
+            feed = case.feed(seed)
+            async with model.session({"a": "y"}) as session:
+                outputs = await session.infer(feed)
+                for _ in range(3):
+                    feed["a"], outputs = outputs["y"], await session.infer({"b": feed["b"]})
+                    rig.check(case, feed, outputs)
+
+        async def run_all() -> None:
+            await asyncio.wait_for(asyncio.gather(*map(add_up, range(16))), PATIENCE)
+
+        asyncio.run(run_all())
+
     def test_concurrency_gives_each_request_its_own_answer(self, rig: Rig) -> None:
         case, model = rig.load_any()
         other = case.with_other_weights()

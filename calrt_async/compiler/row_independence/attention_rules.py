@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from calrt_async.compiler import head_ops
-from calrt_async.compiler.attention_ops import Append, Attend
+from calrt_async.compiler.attention_ops import Append, Attend, AttendPages
 from calrt_async.compiler.row_independence.facts import BatchAxis, Entangled, NodeFacts
 from calrt_async.compiler.row_independence.rules import RULES, Rule, aligned, match
 from calrt_async.ops.attention import Attention
@@ -84,6 +84,7 @@ ATTENTION_RULES: dict[type[Operator], Rule] = {
     ContribRotaryEmbedding: lambda node: _by_rows(node, (0, 1) if node[1].type.rank > 1 else (0,)),
     Append: _append,
     Attend: lambda node: _by_rows(node, (0, 1, 2, 4, 5), spread=(3,)),
+    AttendPages: lambda node: _by_rows(node, range(6)),
     head_ops.Band: _band,
     head_ops.CausalQueries: lambda node: _by_rows(node, (0, 1)),
     head_ops.CountKeys: lambda node: _by_rows(node, (0,)),

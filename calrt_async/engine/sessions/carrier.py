@@ -62,8 +62,8 @@ class Carrier:
 
     def values(self, step: Step) -> list[Any]:
         """A step's inputs in graph order, with the state's among them."""
-        inputs, state = step.inputs, self.own_state(step)
-        return [inputs[name] if name in inputs else state.read(name) for name in self.names]
+        self.own_state(step)
+        return [*map(step.value, self.names)]
 
     def own_state(self, step: Step) -> Any:
         if step.state is not None and step.state.carrier.storage is not self.storage:

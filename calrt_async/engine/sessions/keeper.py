@@ -1,16 +1,33 @@
 """Runs the steps of a program's sessions, whose states stay in the device's memory."""
 
+import logging
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import attrs
+
+from calrt_async.compiler.cache_split import split_at_caches
 from calrt_async.core.steps import Carry, State, Step
 from calrt_async.engine.executor import Executor
 from calrt_async.engine.program import Program
 from calrt_async.engine.sessions.carrier import Carrier
+from calrt_async.engine.sessions.paging import Misfit, Paging
 from calrt_async.engine.sessions.storage import AddressSpace, DeviceStorage
 from calrt_async.kernels.team import Seat
 from calrt_async.planning.plan import StepInfo, Work
+
+log = logging.getLogger(__name__)
+
+
+@attrs.define
+class _Ways:
+    """How steps run: with the cache in pages if the model has one, and else on plain tensors."""
+
+    plain: Carrier
+    paging: Paging | None
 
 
 class StateKeeper:
@@ -27,7 +44,7 @@ class StateKeeper:
         reserve: Callable[[int], int] | None = None,
     ) -> None:
         self._program, self._storage = program, DeviceStorage(memory, reserve)
-        self._ways: dict[Carry, Carrier] = {}
+        self._ways: dict[Carry, _Ways] = {}
         self._lock = threading.Lock()
 
     def step(
@@ -43,20 +60,40 @@ class StateKeeper:
 
         Outputs last as long as those of `Executor.run` do.
         """
-        carrier = self._way_for(steps[0].carry)
-        batch = carrier.gather([*map(carrier.values, steps)])
-        outputs = executor.run(batch.inputs, seat, on_work=on_work, on_step=on_step)
-        return carrier.scatter(steps, batch, outputs)
+        ways = self._ways_for(steps[0].carry)
+        run = partial(executor.run_derived, seat=seat, on_work=on_work, on_step=on_step)
+        if (paging := ways.paging) is not None:
+            try:
+                return paging.step(steps, run, seat.raise_if_cancelled)
+            except Misfit as misfit:
+                if len(steps) > 1:
+                    raise
+                log.info("a step carries its cache as plain tensors: %r", str(misfit))
+        batch = ways.plain.gather([*map(ways.plain.values, steps)])
+        outputs = run(self._program, batch.inputs)
+        if paging is not None and not paging.has_run:  # so it was the model that did not fit
+            ways.paging = None
+        return ways.plain.scatter(steps, batch, outputs)
 
     def close(self) -> None:
         """Free every state, also those that sessions still hold."""
         self._storage.close()
 
-    def _way_for(self, carry: Carry) -> Carrier:
+    def _ways_for(self, carry: Carry) -> _Ways:
         with self._lock:
             if carry not in self._ways:
-                program = self._program
-                self._ways[carry] = Carrier(
-                    carry, self._storage, program.inputs, program.outputs, lambda: program.draft
+                program, storage = self._program, self._storage
+                plain = Carrier(
+                    carry, storage, program.inputs, program.outputs, lambda: program.draft
                 )
+                split = split_at_caches(program.draft, _cache_pairs(program, carry))
+                paging = Paging(program, split, carry, storage) if split else None
+                self._ways[carry] = _Ways(plain, paging)
             return self._ways[carry]
+
+
+def _cache_pairs(program: Program, carry: Carry) -> dict[str, str]:
+    """The state inputs with the values that feed them, if nothing else takes those."""
+    values = dict(zip([y.name for y in program.outputs], program.draft.outputs, strict=True))
+    takers = Counter(values[name] for name in (*carry.sources.values(), *carry.returned) if name)
+    return {x: values[y] for x, y in carry.sources.items() if y and takers[values[y]] == 1}

@@ -22,6 +22,7 @@ Axes = tuple[int | None, ...]
 _CACHED_PROOFS = 256
 _MOST_GUESSES = 8
 _FOLLOWED_ELEMENTS = 8
+_MOST_BYTES = 256 << 20  # of a batch's inputs and outputs; such large steps gain nothing from it
 
 
 class Batch(NamedTuple):
@@ -70,15 +71,11 @@ class Merger:
             # A proof that needs no values serves them all, so that is tried first.
             for by_value in (False, True):
                 types = tuple(map(_row_type, steps[0], axes, itertools.repeat(by_value)))
-                if (output_axes := self._prove(axes, types)) is not None:
-                    inputs = [
-                        column[0] if axis is None else np.concatenate(column, axis)
-                        for column, axis in zip(columns, axes, strict=True)
-                    ]
-                    return Batch(inputs, len(steps), output_axes)
+                if (outputs := self._prove(axes, types)) is not None:
+                    return _joined(columns, axes, outputs, rows)
         raise UnsupportedError("the model is not known to keep these steps apart")
 
-    def _follow(self, axes: Axes, types: tuple[_RowType, ...]) -> Axes | None:
+    def _follow(self, axes: Axes, types: tuple[_RowType, ...]) -> list[Fact] | None:
         inputs = [
             Fact(_as_type(x), None if axis is None else BatchAxis(axis))
             for axis, x in zip(axes, types, strict=True)
@@ -90,7 +87,19 @@ class Merger:
             return None
         if any(y.slope is not None or not _is_row_after_row(y) for y in outputs):
             return None
-        return tuple(y.batch.axis if y.batch else None for y in outputs)
+        return outputs
+
+
+def _joined(columns: Sequence[Sequence[Any]], axes: Axes, outputs: list[Fact], rows: int) -> Batch:
+    steps = len(columns[0])
+    each = sum([column[0].nbytes for column in columns] + [rows * y.type.nbytes for y in outputs])
+    if steps * each > _MOST_BYTES:
+        raise UnsupportedError("the batch would be too large")
+    inputs = [
+        column[0] if axis is None else np.concatenate(column, axis)
+        for column, axis in zip(columns, axes, strict=True)
+    ]
+    return Batch(inputs, steps, tuple([y.batch.axis if y.batch else None for y in outputs]))
 
 
 def _are_alike(column: Sequence[Any]) -> bool:

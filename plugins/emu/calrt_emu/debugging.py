@@ -19,6 +19,8 @@ from calrt_async.backend import (
     Program,
     Request,
     Simulator,
+    State,
+    Step,
     compile_graph,
 )
 from calrt_async.errors import DeviceError
@@ -87,8 +89,16 @@ class DebuggingNpu(Npu):
         for tensor in into or ():
             self._mark_written(tensor.address, 0, _nbytes(tensor))
         if self.captures:
-            self._capture(model, request)
+            self._capture(model, self.resolve(request.inputs), request)
         return outputs
+
+    def step(
+        self, model: ConfiguredModel, request: Request, steps: Sequence[Step]
+    ) -> list[tuple[Sequence[Any], State]]:
+        results = super().step(model, request, steps)
+        for step in steps if self.captures else ():
+            self._capture(model, [step.value(info.name) for info in model.program.inputs], request)
+        return results
 
     def _mark_written(self, address: int, offset: int, nbytes: int) -> None:
         self._written.setdefault(address, WrittenRanges()).add(offset, offset + nbytes)
@@ -99,10 +109,9 @@ class DebuggingNpu(Npu):
         if gap is not None:
             raise DeviceError(f"{self.name}: {reader} reads unwritten memory, from byte {gap:,}")
 
-    def _capture(self, model: ConfiguredModel, request: Request) -> None:
+    def _capture(self, model: ConfiguredModel, inputs: Sequence[Any], request: Request) -> None:
         """Run again with every value as an output, since fused steps never store most of them."""
         program = self._exposing_all(model)
-        inputs = self.resolve(request.inputs)
         with contextlib.closing(Executor(program)) as executor:
             values = executor.run(inputs, request.seat)
         tensors = {info.name: value for info, value in zip(program.outputs, values, strict=True)}
