@@ -117,7 +117,8 @@ def _quick_gelu(call: _Call) -> str:
 
 def _skip_layer_normalization(call: _Call) -> str:
     total = "biased = Add (x0, x4) y3 = Add (biased, x1)" if call.has(4) else "y3 = Add (x0, x1)"
-    return f"{total} y0, y1, y2 = LayerNormalization <epsilon: float = @epsilon> (y3, x2, x3)"
+    outputs = "y0" if call.wanted <= {0, 3} else "y0, y1, y2"  # the kernel gives no statistics
+    return f"{total} {outputs} = LayerNormalization <epsilon: float = @epsilon> (y3, x2, x3)"
 
 
 def _rms_normalization(call: _Call, x: str, scale: str, epsilon: float, inverse: int) -> str:

@@ -11,6 +11,7 @@ from tests.support.differential import (
     run_outputs,
     whole,
 )
+from tests.support.engine import run_native
 from tests.support.models import node_model, run_compiled, run_onnxruntime
 
 CONTRIB = {"domain": "com.microsoft"}
@@ -124,6 +125,12 @@ def test_simplified_normalization(scale, attributes, outputs):
 def test_simplified_normalization_with_a_skip(inputs, outputs):
     options = CONTRIB | {"epsilon": 0.25, "outputs": outputs}
     assert_node_agrees("SkipSimplifiedLayerNormalization", *inputs, **options)
+
+
+@pytest.mark.parametrize("op_type", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
+def test_normalization_with_a_skip_runs_on_kernels(op_type):
+    model, feed = positional_model(op_type, (X, SKIP, normal(8)), **CONTRIB)
+    assert_same([run_native(model, feed)], run_onnxruntime(model, feed))
 
 
 def test_variant_that_is_not_covered_is_refused():
