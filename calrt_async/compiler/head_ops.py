@@ -3,12 +3,15 @@
 Those with a `compute` run as numpy steps. Most of the others only give views.
 """
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import attrs
 import numpy as np
 
 from calrt_async.compiler.internal_ops import KernelOnly
 from calrt_async.core.dtypes import FLOAT32, INT32, INT64
-from calrt_async.core.tensors import TensorType
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import InputError, ModelError
 from calrt_async.ops.attention import Attention, count_past
 from calrt_async.ops.checks import (
@@ -20,8 +23,12 @@ from calrt_async.ops.checks import (
     sole_integer,
 )
 from calrt_async.ops.group_query_attention import resident
+from calrt_async.ops.layout import Expand, Transpose
 from calrt_async.ops.multi_head_attention import require_causal_order, require_padding_mask
 from calrt_async.ops.rotary import require_tables, shape_in_heads
+from calrt_async.ops.views import Reshape
+
+_TOKENS_FIRST = Transpose(perm=(0, 2, 1, 3))
 
 
 @attrs.frozen
@@ -42,6 +49,70 @@ class JoinHeads(KernelOnly):
     def infer_types(self, x: TensorType) -> tuple[TensorType]:
         rows, heads, tokens, depth = x.shape
         return (TensorType(x.dtype, (rows, tokens, heads * depth)),)
+
+
+class Detour(NamedTuple):
+    """What an export does to keys or values in heads, before an attention operator takes them."""
+
+    repeating: Reshape | None
+    """It ends an Unsqueeze of axis 2 and an Expand, which should repeat each head."""
+    joining: Reshape | None
+    """It follows a Transpose, and should lay the heads side by side."""
+
+    def shapes(self, x: TensorType, sizes: Iterator[TensorType], heads: int) -> list[Shape]:
+        """In turn: expanded, with its heads repeated, and in heads as the operator has them."""
+        require_rank(x, 4, 4)
+        y, expanded = x, TensorType(x.dtype, (*x.shape[:2], 1, *x.shape[2:]))
+        if self.repeating:
+            (expanded,) = Expand().infer_types(expanded, next(sizes))
+            (y,) = self.repeating.infer_types(expanded, next(sizes))
+        if not self.joining:
+            return [expanded.shape, y.shape, y.shape]
+        (flat,) = self.joining.infer_types(*_TOKENS_FIRST.infer_types(y), next(sizes))
+        require_rank(flat, 3, 3)
+        return [expanded.shape, y.shape, shape_in_heads(flat, heads)]
+
+
+@attrs.frozen
+class AsStored(KernelOnly):
+    """Keys and values without their detours, if the shapes show that `Attend` then gives the same.
+
+    If not, they take them, in numpy. Inputs: both, then the sizes that each detour reads.
+    """
+
+    static_inputs = tuple(range(2, 8))
+    keys: Detour
+    values: Detour
+    heads: int
+
+    def detours(self, k: TensorType, v: TensorType, *sizes: TensorType) -> list[list[Shape]]:
+        """The shapes on each, or none if they can be spared."""
+        given = iter(sizes)
+        found = [self.keys.shapes(k, given, self.heads), self.values.shapes(v, given, self.heads)]
+        for x, (expanded, repeated, final) in zip((k, v), found, strict=True):
+            rows, groups, keys, depth = x.shape
+            if len(expanded) != 5 or expanded[:2] + expanded[3:] != x.shape or groups != k.shape[1]:
+                return found
+            if not final == repeated == (rows, groups * expanded[2], keys, depth):
+                return found
+        return []
+
+    def infer_types(
+        self, k: TensorType, v: TensorType, *sizes: TensorType
+    ) -> tuple[TensorType, ...]:
+        shapes = [final for *_, final in self.detours(k, v, *sizes)] or [k.shape, v.shape]
+        return tuple(TensorType(x.dtype, shape) for x, shape in zip((k, v), shapes, strict=True))
+
+    def compute(self, k: np.ndarray, v: np.ndarray, *sizes: np.ndarray) -> tuple[np.ndarray, ...]:
+        results = [k, v]
+        found = self.detours(*map(TensorType.of, (k, v, *sizes)))
+        for index, (expanded, repeated, final) in enumerate(found):
+            y = np.broadcast_to(results[index][:, :, None], expanded).reshape(repeated)
+            if self.heads:
+                rows, heads, keys, depth = final
+                y = y.swapaxes(1, 2).reshape(rows, keys, heads, depth).swapaxes(1, 2)
+            results[index] = y
+        return tuple(results)
 
 
 @attrs.frozen

@@ -14,6 +14,7 @@ from calrt_async.compiler import head_ops
 from calrt_async.compiler.attention_ops import Append, Attend
 from calrt_async.compiler.draft import Call, Editor
 from calrt_async.compiler.failures import raise_for
+from calrt_async.compiler.passes.repeated_heads import find_stored
 from calrt_async.core.dtypes import BOOL, FLOAT32, HALVES, INT32, INT64, ONNX_NUMBERS
 from calrt_async.core.tensors import TensorInfo
 from calrt_async.errors import ModelError
@@ -89,6 +90,16 @@ class _Parts:
 
     def in_heads(self, name: str, heads: int) -> str:
         return self.emit(head_ops.SplitHeads(heads), name)
+
+    def keys_and_values(self, k: str, v: str, heads: int, *, has_past: bool) -> list[str]:
+        """In heads, which they already are if `heads` is 0."""
+        keeps_them = has_past or any(map(self.edit.is_used, self.edit.origin.outputs[1:]))
+        found = None if keeps_them else find_stored(self.edit, k, v, heads)
+        if found is None:
+            return [self.in_heads(name, heads) if heads else name for name in (k, v)]
+        stored = self.emit_many(found.op, found.inputs, 2, self.scope.dtype(k))
+        self.scope.types[stored[1]] = TensorInfo(stored[1], self.scope.dtype(v), None)
+        return stored
 
     def split(self, name: str, *heads: int) -> list[str]:
         split = Split(axis=1, split=heads, output_count=len(heads))
@@ -211,8 +222,7 @@ def _multi_head(
     if bias:
         q, k, v = _biased(parts, bias, q, k, v, are_keys_new=rank == 3)
     q = parts.in_heads(q, op.num_heads)
-    if rank == 3:
-        k, v = (parts.in_heads(name, op.num_heads) for name in (k, v))
+    k, v = parts.keys_and_values(k, v, op.num_heads if rank == 3 else 0, has_past=bool(past_key))
     fresh = parts.emit(head_ops.CausalQueries(), q, k) if op.unidirectional == 1 else ""
     k, v = parts.joined(past_key, k), parts.joined(past_value, v)
     if padding:
@@ -260,8 +270,10 @@ def _attention(
         return None
     if not (scope.has_dtype(k, parts.dtype) and scope.has_dtype(v, FLOAT32, *HALVES)):
         return None
-    if rank == 3:
-        q, k, v = map(parts.in_heads, (q, k, v), (op.q_num_heads, op.kv_num_heads, op.kv_num_heads))
+    if rank == 3 and min(op.q_num_heads, op.kv_num_heads) < 1:
+        return None
+    q = parts.in_heads(q, op.q_num_heads) if rank == 3 else q
+    k, v = parts.keys_and_values(k, v, op.kv_num_heads if rank == 3 else 0, has_past=bool(past_key))
     new, k, v = k, parts.joined(past_key, k), parts.joined(past_value, v)
     width = (scope.shape(mask) or (None,))[-1]
     if scope.has_dtype(mask, BOOL):

@@ -4,6 +4,7 @@ import numpy as np
 
 from calrt_async.compiler.formulas import Composer, apply
 from calrt_async.compiler.head_ops import (
+    AsStored,
     CausalQueries,
     CountKeys,
     JoinHeads,
@@ -46,6 +47,13 @@ def _split_heads(_builder: Builder, op: SplitHeads, _result: TensorType, x: View
 @lowers(JoinHeads)
 def _join_heads(builder: Builder, _op: JoinHeads, _result: TensorType, x: View) -> View:
     return side_by_side(builder, x)
+
+
+@lowers(AsStored)
+def _as_stored(
+    _builder: Builder, op: AsStored, _result: object, *inputs: View
+) -> list[View] | None:
+    return None if op.detours(*inputs) else [x.view(x.shape, x.strides) for x in inputs[:2]]
 
 
 @lowers(CausalQueries)
