@@ -8,6 +8,7 @@ import numpy as np
 
 from calrt_async.compiler.attention_ops import CACHE_DTYPES, Append, Attend, AttendPages, Attention
 from calrt_async.compiler.draft import Call, Draft
+from calrt_async.compiler.head_ops import AsStored, PadMask, SlideCache
 from calrt_async.kernels.pages import Part
 from calrt_async.ops.layout import Concat
 from calrt_async.ops.shapes import ShapeReader
@@ -68,7 +69,7 @@ class _Finder:
         op = call.op
         if not (type(op) is Attend or (type(op) is Attention and _is_over_keys(op))):
             return None
-        q, k, v, mask, lengths = (*call.inputs, "", "")[:5]
+        q, k, v, mask, lengths = map(self._unadapted, (*call.inputs, "", "")[:5])
         keys, values = self._cache(k), self._cache(v)
         if keys is None or values is None or k == v:
             return None
@@ -87,12 +88,22 @@ class _Finder:
             return None
         return CachedLayer(call, keys, values, mask, lengths, total)
 
+    def _unadapted(self, name: str) -> str:
+        """An operand without what fits it to a cache that is a tensor. Pages drop no keys."""
+        call = self._makers.get(name)
+        if call is not None and type(call.op) in (AsStored, PadMask):
+            return call.inputs[call.outputs.index(name)]
+        if call is not None and type(call.op) is SlideCache:
+            return call.inputs[2] if name == call.outputs[2] else call.outputs[0]
+        return name
+
     def _cache(self, present: str) -> Cache | None:
         call, scope = self._makers.get(present), self._scope
         if call is None:
             return None
         is_joined = type(call.op) is Concat and call.op.axis in (2, -2) and len(call.inputs) == 2
-        if not (is_joined or type(call.op) is Append) or self._pairs.get(call.inputs[0]) != present:
+        is_grown = is_joined or type(call.op) in (Append, SlideCache)
+        if not is_grown or self._pairs.get(call.inputs[0]) != present:
             return None
         past, new = call.inputs[:2]
         shapes = [

@@ -68,7 +68,8 @@ class Detour(NamedTuple):
             (y,) = self.repeating.infer_types(expanded, next(sizes))
         if not self.joining:
             return [expanded.shape, y.shape, y.shape]
-        (flat,) = self.joining.infer_types(*_TOKENS_FIRST.infer_types(y), next(sizes))
+        (turned,) = _TOKENS_FIRST.infer_types(y)
+        (flat,) = self.joining.infer_types(turned, next(sizes))
         require_rank(flat, 3, 3)
         return [expanded.shape, y.shape, shape_in_heads(flat, heads)]
 
@@ -183,14 +184,14 @@ class CountKeys(KernelOnly):
 class SlideCache(KernelOnly):
     """`Append` for a cache that keeps its size, and drops keys that have left the window.
 
-    Inputs: the past, the new keys and the rows' lengths. Gives the present, then all the keys that
+    Its inputs are the same, though it needs no total. It gives the present, then all the keys that
     the new queries may read, and how many of those each row has.
     """
 
     window: int
 
     def infer_types(
-        self, past: TensorType, new: TensorType, lengths: TensorType
+        self, past: TensorType, new: TensorType, lengths: TensorType, _total: object = None
     ) -> tuple[TensorType, ...]:
         require_same_dtype(past, new)
         rows, groups, fresh, depth = new.shape
@@ -201,7 +202,7 @@ class SlideCache(KernelOnly):
         return TensorType(new.dtype, present), TensorType(new.dtype, staged), lengths
 
     def compute(
-        self, past: np.ndarray, new: np.ndarray, lengths: np.ndarray
+        self, past: np.ndarray, new: np.ndarray, lengths: np.ndarray, _total: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         types = self.infer_types(*map(TensorType.of, (past, new, lengths)))
         present, staged = (np.zeros(y.shape, y.dtype) for y in types[:2])

@@ -6,6 +6,7 @@ from calrt_async.errors import UnsupportedError
 from calrt_async.formats.onnx_contrib import ATTRIBUTES, BODIES, IN_DEFAULT_DOMAIN
 from tests.support.differential import (
     assert_node_agrees,
+    assert_same,
     normal,
     positional_model,
     run_outputs,

@@ -1,17 +1,18 @@
 """Takes attention operators apart into views, a rotation, the cache's update and `Attend`.
 
-A present is made straight from its past, in their own dtype. Masks and lengths are made once for
-all layers, and without a look at the keys wherever the operator's meaning allows. That is what lets
-a session keep the cache in place. A node with an option that `Attend` lacks runs in numpy.
+A present is made straight from its past, in their own dtype, and masks and lengths once for all
+layers. That is the form in which `cached_layers` finds a cache that a session can keep in place.
+A node with an option that `Attend` lacks stays as it is, and runs in numpy.
 """
 
 import math
 from collections.abc import Sequence
 
+import attrs
 import numpy as np
 
 from calrt_async.compiler import head_ops
-from calrt_async.compiler.attention_ops import Append, Attend
+from calrt_async.compiler.attention_ops import CACHE_DTYPES, Append, Attend
 from calrt_async.compiler.draft import Call, Editor
 from calrt_async.compiler.failures import raise_for
 from calrt_async.compiler.passes.repeated_heads import find_stored
@@ -27,8 +28,6 @@ from calrt_async.ops.layout import Concat, Split
 from calrt_async.ops.multi_head_attention import MultiHeadAttention
 from calrt_async.ops.reductions import ReduceSum
 from calrt_async.ops.shapes import Shape
-
-_CACHE_DTYPES = (FLOAT32, np.dtype(np.float16))
 
 
 def take_apart(edit: Editor, call: Call) -> Sequence[str] | None:
@@ -72,9 +71,10 @@ class _Parts:
 
     def shared(self, op: Operator, *inputs: str, dtype: np.dtype = FLOAT32) -> str:
         """Emitted once for all the layers that ask for it."""
-        if (op, inputs) not in self.edit.notes:
-            self.edit.notes[op, inputs] = self.emit(op, *inputs, dtype=dtype)
-        return self.edit.notes[op, inputs]
+        key = (op if attrs.has(type(op)) else type(op), inputs)
+        if key not in self.edit.notes:
+            self.edit.notes[key] = self.emit(op, *inputs, dtype=dtype)
+        return self.edit.notes[key]
 
     def number(self, value: float) -> str:
         return self.scope.derive(("number", value), lambda: np.array(value, FLOAT32))
@@ -89,7 +89,12 @@ class _Parts:
         return self.shared(Cast(to=ONNX_NUMBERS[to]), name, dtype=to)
 
     def in_heads(self, name: str, heads: int) -> str:
-        return self.emit(head_ops.SplitHeads(heads), name)
+        """Its depth may be all that tells that of a cache."""
+        result, shape = self.emit(head_ops.SplitHeads(heads), name), self.scope.shape(name)
+        if shape is not None and len(shape) == 3 and isinstance(shape[2], int):
+            shape = (shape[0], heads, shape[1], shape[2] // heads)
+            self.scope.types[result] = TensorInfo(result, self.scope.dtype(name), shape)
+        return result
 
     def keys_and_values(self, k: str, v: str, heads: int, *, has_past: bool) -> list[str]:
         """In heads, which they already are if `heads` is 0."""
@@ -112,7 +117,7 @@ class _Parts:
         return self.shared(Add(), first, second) if first and second else first or second
 
     def attend(self, op: Attend, q: str, k: str, v: str, *others: str) -> str:
-        if not any(all(self.scope.has_dtype(x, dtype) for x in (k, v)) for dtype in _CACHE_DTYPES):
+        if not any(all(self.scope.has_dtype(x, dtype) for x in (k, v)) for dtype in CACHE_DTYPES):
             k, v = self.cast(k), self.cast(v)
         return self.emit(op, self.cast(q), k, v, *others)
 
@@ -130,7 +135,7 @@ class _Parts:
 def _group_query(parts: _Parts, op: GroupQueryAttention, x: Inputs) -> list[str] | None:
     if op.kv_cache_bit_width or x.query_counts or op.local_window_size == 0:
         return None
-    if parts.dtype not in _CACHE_DTYPES or (op.sliding_window_cache and x.bias):
+    if parts.dtype not in CACHE_DTYPES or (op.sliding_window_cache and x.bias):
         return None
     scope = parts.scope
     lengths = _count_keys(parts, x.last_keys)
@@ -139,15 +144,14 @@ def _group_query(parts: _Parts, op: GroupQueryAttention, x: Inputs) -> list[str]
     pairs = ((x.past_key or nothing, parts.cast(k, parts.dtype)), (x.past_value or nothing, v))
     if op.sliding_window_cache:
         slide = head_ops.SlideCache(op.local_window_size)
-        slid = [parts.emit_many(slide, (*pair, lengths), 3, parts.dtype) for pair in pairs]
+        slid = [parts.emit_many(slide, (*xs, lengths, x.total), 3, parts.dtype) for xs in pairs]
         presents, read, (lengths, _) = zip(*slid, strict=True)
         scope.types[lengths] = TensorInfo(lengths, INT32, None)
     else:
         appended = [parts.emit(Append(), *xs, lengths, x.total, dtype=parts.dtype) for xs in pairs]
         presents = read = tuple(appended)
-    mask = parts.cast(x.bias) and parts.emit(
-        head_ops.PadMask(), parts.cast(x.bias), read[0], x.total
-    )
+    if mask := parts.cast(x.bias):  # The past may be a buffer, and longer than the total.
+        mask = parts.emit(head_ops.PadMask(), mask, read[0], x.total)
     sinks = parts.cast(x.sinks)
     if not sinks and op.smooth_softmax == 1:
         sinks = scope.derive(("sinks", op.num_heads), lambda: np.zeros(op.num_heads, FLOAT32))
