@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import itertools
 import os
 from collections.abc import Callable
@@ -193,3 +195,11 @@ def load_generator(
     except BaseException:
         model.unload()
         raise
+    finally:
+        _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """Building a tokenizer leaves tens of MiB free in its thread's heap, where glibc keeps them."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # on any other C library
+        ctypes.CDLL(None).malloc_trim(0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from calrt_async.core.graph import Graph
 from calrt_async.core.tensors import TensorInfo
 from calrt_async.errors import UnsupportedError
+from calrt_async.kernels.pages import POSITIONS
 
 if TYPE_CHECKING:
     from calrt_async.scheduler.future import Future
@@ -89,8 +91,11 @@ class Decoder:
         self._stepper = stepper
         self._feeds = signature.feeds(stepper.carry.sources)
         self._logits = signature.logits
-        self.nbytes = stepper.nbytes
-        """About what the state of so many positions takes. It may be 0 until a step has ended."""
+        self._nbytes = functools.cache(stepper.nbytes)  # It adds up every layer.
+
+    def nbytes(self, positions: int) -> int:
+        """About what the state of so many positions takes."""
+        return self._nbytes(-(-positions // POSITIONS) * POSITIONS)
 
     def step(self, tokens: Sequence[int], past: int, state: Any) -> Future[Outputs]:
         inputs = {

@@ -108,7 +108,7 @@ class Folder:
         ]:
             length = self._setting(*keys)
             if length is not None and type(length) not in (int, float):
-                raise ModelError(f"{self.label} has a {keys[-1]} of {length!r:.80}")
+                raise ModelError(f"{self.label}: {keys[-1]} must be a number, not {length!r:.80}")
             if length is not None and 0 < length < _NO_LIMIT:
                 return int(length)
         return None
@@ -123,7 +123,7 @@ class Folder:
         ]
         ids = [x for each in found for x in (each if isinstance(each, list) else [each])]
         if wrong := [x for x in ids if x is not None and type(x) is not int]:
-            raise ModelError(f"{self.label} has an eos_token_id of {wrong[0]!r:.80}")
+            raise ModelError(f"{self.label}: an eos_token_id must be an integer, not {wrong[0]!r:.80}")
         return {x for x in ids if x is not None}
 
     def _read_chat_template(self) -> str | None:
