@@ -104,6 +104,11 @@ class Decoder:
         }
         return self._stepper.submit(inputs, state)
 
+    def batch_of(self, outputs: Outputs) -> tuple[object, int]:
+        """The batch that a step ran in, and about its size, until a member takes its next step."""
+        cohort = outputs._state.cohort
+        return cohort, cohort.awaited
+
     def last_logits(self, outputs: Outputs) -> np.ndarray:
         logits = outputs[self._logits]
         return logits.reshape(-1, logits.shape[-1])[-1]

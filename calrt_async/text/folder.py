@@ -123,7 +123,9 @@ class Folder:
         ]
         ids = [x for each in found for x in (each if isinstance(each, list) else [each])]
         if wrong := [x for x in ids if x is not None and type(x) is not int]:
-            raise ModelError(f"{self.label}: an eos_token_id must be an integer, not {wrong[0]!r:.80}")
+            raise ModelError(
+                f"{self.label}: an eos_token_id must be an integer, not {wrong[0]!r:.80}"
+            )
         return {x for x in ids if x is not None}
 
     def _read_chat_template(self) -> str | None:

@@ -43,6 +43,9 @@ class TokenScheduler:
         self._chunks: dict[Generation, int] = {}
         """The sizes of those under way."""
         self._undelivered: deque[Generation] = deque()
+        self._batch: object = None
+        self._still_to_end = 0
+        """How many more steps of that batch are about to be settled."""
         self._events: deque[Callable[[], object]] = deque()
         self._working = threading.Lock()
         self._chores = Chores("calrt-text", 1)
@@ -85,9 +88,9 @@ class TokenScheduler:
                     self._events.popleft()()
                 self._admit()
                 self._feed_prompts()
-                # Last, since a reader that wakes competes for the GIL.
-                while self._undelivered:
-                    self._undelivered.popleft().deliver()
+                # A reader that wakes competes for the GIL, so the whole batch goes on first.
+                if self._still_to_end <= 0 or not self._running:
+                    self._deliver()
             except Exception as error:  # such as a MemoryError, which must leave nobody waiting
                 for generation in (*self._running, *self._waiting, *self._undelivered):
                     generation.answer._fail(error)
@@ -95,6 +98,17 @@ class TokenScheduler:
                 self._working.release()
 
     # All that follows is called by the one thread that is at work.
+
+    def _deliver(self) -> None:
+        while self._undelivered:
+            self._undelivered.popleft().deliver()
+
+    def _count_off(self, outputs: Outputs) -> None:
+        batch, size = self._decoder.batch_of(outputs)
+        if batch is not self._batch:
+            self._deliver()  # if the last one had a member that was cancelled, and so never ended
+            self._batch, self._still_to_end = batch, size
+        self._still_to_end -= 1
 
     def _enter(self, generation: Generation) -> None:
         if generation.answer._listen(self, partial(self._answer_settled, generation)):
@@ -167,6 +181,8 @@ class TokenScheduler:
             ended()
 
     def _advance(self, generation: Generation, step: Future[Outputs], count: int) -> None:
+        if step._error is None:
+            self._count_off(step._value)
         if step is not generation.step or generation.answer.done():
             return
         generation.step = None

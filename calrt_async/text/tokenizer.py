@@ -1,5 +1,6 @@
 """Text to token ids and back, on either generation of the `tokenizers` package."""
 
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from calrt_async.errors import InputError, ModelError, UnsupportedError
 
 _LONG_TEXT = 2048
+_REMEMBERED = 4096
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies write a visible byte as itself, and the others as letters from U+0100 on.
@@ -43,6 +45,8 @@ class Tokenizer:
         except BaseException as error:  # A panic of its Rust code is no `Exception`.
             raise ModelError(f"{str(path)!r} is not a usable tokenizer: {error}") from error
         self._tokenizer = tokenizer
+        # A token is decoded alone three times, and each call may hand the GIL to another thread.
+        self._alone = functools.lru_cache(_REMEMBERED)(lambda token: tokenizer.decode([token]))
 
     @property
     def size(self) -> int:
@@ -64,10 +68,9 @@ class Tokenizer:
 
     def is_silent(self, token: int) -> bool:
         """Whether decoding skips it: a special token, or an id that only pads the model's table."""
-        decode = self._tokenizer.decode
-        return not decode([token]) and (
+        return not self._alone(token) and (
             self._tokenizer.id_to_token(token) is None
-            or bool(decode([token], skip_special_tokens=False))
+            or bool(self._tokenizer.decode([token], skip_special_tokens=False))
         )
 
     def last_spoken(self, tokens: Sequence[int]) -> int | None:
@@ -78,14 +81,14 @@ class Tokenizer:
 
         `after` is the last token that was not silent. Blanks between words depend on it.
         """
-        decode = self._tokenizer.decode
-        alone, name = decode([token]), self._tokenizer.id_to_token(token) or ""
+        alone = self._alone(token)
         is_fragment = "\ufffd" in alone
-        if len(alone) <= 1 and (byte := _BYTE_TOKEN.fullmatch(name)):
+        name = self._tokenizer.id_to_token(token) if is_fragment or len(alone) <= 1 else ""
+        if byte := _BYTE_TOKEN.fullmatch(name):
             if is_fragment or after is not None:
                 return bytes.fromhex(byte[1])
         elif is_fragment and all(letter in _BYTE_OF_LETTER for letter in name):
             return bytes(_BYTE_OF_LETTER[letter] for letter in name)
         if after is None:
             return alone.encode()
-        return decode([after, token])[len(decode([after])) :].encode()
+        return self._tokenizer.decode([after, token])[len(self._alone(after)) :].encode()

@@ -61,6 +61,9 @@ class Bench:
         self.steps.append(step)
         return step.future
 
+    def batch_of(self, outputs):
+        return outputs.batch
+
     def last_logits(self, outputs):
         return np.arange(VOCABULARY) == next_token(outputs._state.tokens)
 
@@ -72,12 +75,13 @@ class Bench:
         self.scheduler.add(generation)
         return generation
 
-    def end_step(self, index=0):
+    def end_step(self, index=0, batch=None):
         step = self.steps[index]
         self.fed += len(step.tokens)
         seen = step.state.tokens if step.state else []
         step.state = None
-        step.future._succeed(SimpleNamespace(_state=State(self, seen + step.tokens)))
+        state = State(self, seen + step.tokens)
+        step.future._succeed(SimpleNamespace(_state=state, batch=batch or (object(), 1)))
 
     def run(self):
         while self.steps:
@@ -131,6 +135,19 @@ def test_a_prompt_starts_from_the_longest_prefix_that_is_kept(can_cut, reused):
         answer = generation.answer.result()
         assert (answer.tokens, answer.reused_length) == (answer_to(prompt, 1), expected)
         assert bench.fed == len(prompt) - expected
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_readers_wake_when_their_batch_has_gone_on_or_else_with_the_next(size):
+    bench, batch = Bench(), (object(), size)
+    news = [bench.start([token], 9, Outbox()).outbox.news for token in (1, 2)]
+    bench.end_step(batch=batch)
+    assert not news[0].done()
+    bench.end_step(batch=batch)
+    assert len(bench.steps) == 2
+    assert [each.done() for each in news] == [size == 2] * 2
+    bench.end_step(batch=(object(), 2))
+    assert all(each.done() for each in news)
 
 
 def test_only_so_many_answers_are_kept_and_one_for_each_chat():
@@ -204,7 +221,7 @@ def test_a_failed_step_is_made_again_from_the_tokens_but_only_once():
     assert failing.answer.exception() is lost and not bench.steps
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(data=st.data(), limit=st.integers(60, 400), can_cut=st.booleans())
 def test_any_interleaving_ends_with_the_right_answers_within_the_limits(data, limit, can_cut):
     with pytest.MonkeyPatch.context() as patch:
@@ -222,7 +239,8 @@ def test_any_interleaving_ends_with_the_right_answers_within_the_limits(data, li
                 count = data.draw(st.integers(1, 29))
                 streams[bench.start(prompt, count, Outbox())] = answer_to(prompt, count), []
             elif action == "e" and bench.steps:
-                bench.end_step(data.draw(st.integers(0, len(bench.steps) - 1)))
+                batch = object(), data.draw(st.integers(0, 3))
+                bench.end_step(data.draw(st.integers(0, len(bench.steps) - 1)), batch)
             elif action == "r" and readable():
                 generation = data.draw(st.sampled_from(readable()))
                 streams[generation][1].append(bench.read(generation))

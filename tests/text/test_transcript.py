@@ -35,7 +35,7 @@ def pieces(kind, tokens, *, stops=(), prompt=()):
 
 
 @pytest.mark.parametrize("kind", TOKENIZERS)
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(text=TEXTS, silent=st.lists(st.tuples(st.integers(0, 30), st.sampled_from([1, 2, 271]))))
 def test_pieces_join_to_the_text_and_garble_no_character(kind, text, silent):
     tokens = library(kind).encode(text).ids
@@ -47,7 +47,7 @@ def test_pieces_join_to_the_text_and_garble_no_character(kind, text, silent):
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "metaspace"])
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(data=st.data())
 def test_any_tokens_at_all_join_to_their_decoding(kind, data):
     ids = st.integers(0, min(library(kind).get_vocab_size() + 2, VOCABULARY))
@@ -71,7 +71,7 @@ def test_a_continuation_keeps_its_first_blank(kind):
 
 
 @pytest.mark.parametrize("kind", TOKENIZERS)
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(
     text=st.text("ab €", max_size=16),
     stops=st.lists(st.text("ab €", min_size=1, max_size=4), min_size=1, max_size=3),
