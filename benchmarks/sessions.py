@@ -23,8 +23,8 @@ Listen = Callable[[np.ndarray], Awaitable[list[float]]]
 
 async def in_a_session(model: calrt.Model, feed: corpus.Feed, frames: np.ndarray) -> list[float]:
     async with model.session({"state": "stateN"}) as session:
-        steps = [await session.infer({"input": x, "sr": feed["sr"]}) for x in frames]
-    return [outputs["output"].item() for outputs in steps]
+        feeds = ({"input": x, "sr": feed["sr"]} for x in frames)
+        return [(await session.infer(each))["output"].item() for each in feeds]
 
 
 async def in_a_loop(model: calrt.Model, feed: corpus.Feed, frames: np.ndarray) -> list[float]:

@@ -55,7 +55,9 @@ class Session:
 
         The outputs that feed the state are left out, unless the model has no others.
         """
-        values, priority = self._stepper.check(inputs), finite_number("priority", priority)
+        values = self._stepper.check(inputs)
+        if type(priority) is not int:
+            priority = finite_number("priority", priority)
         turn = _Turn()
         try:
             if not self._join(turn):
@@ -71,7 +73,9 @@ class Session:
         self, inputs: Any, *, priority: float = 0, timeout: float | None = None
     ) -> Outputs:
         """Like `infer`, but blocking. A timeout (`TimeoutError`) or Ctrl-C cancels the step."""
-        values, priority = self._stepper.check(inputs), finite_number("priority", priority)
+        values = self._stepper.check(inputs)
+        if type(priority) is not int:
+            priority = finite_number("priority", priority)
         turn, start = _Turn(), time.monotonic()
         try:
             if not self._join(turn):

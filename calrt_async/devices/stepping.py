@@ -44,9 +44,8 @@ class Stepping:
         results = yield from part.step(request, steps)
         if not isinstance(results, list | tuple) or len(results) != len(steps):
             raise DeviceError(f"{self._device}: calrt_step must give one result for each step")
-        check = self._checker.check
-        # The inputs are private to the step, so None spares the search for outputs that share them.
-        return [(check(outputs, (None,)), state) for outputs, state in results]
+        # None stands for inputs whose types are not at hand, and which no output can share.
+        return [(self._checker.check(outputs, (None,)), state) for outputs, state in results]
 
     def on_host(
         self,

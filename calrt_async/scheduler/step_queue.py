@@ -6,8 +6,10 @@ They gather while one runs, and then wait a moment for its members to come back 
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import islice
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -20,10 +22,15 @@ if TYPE_CHECKING:
     from calrt_async.devices.deployment import Deployment
     from calrt_async.scheduler.slots import Slots
 
+log = logging.getLogger(__name__)
+
 MAX_STEPS = 64
 """In one batch."""
 
 _PATIENCE = 0.002
+"""For the next member of a cohort. An event loop needs longer to bring back a whole large one."""
+
+_LONGEST_WAIT = 0.010
 _LOOK_AHEAD = 4 * MAX_STEPS
 _REMEMBERED_KEYS = 4096
 
@@ -31,13 +38,24 @@ _REMEMBERED_KEYS = 4096
 class Cohort:
     """The steps that one run has finished."""
 
-    __slots__ = ("awaited", "deadline", "ended")
+    __slots__ = ("_last_seen", "_latest", "_patience", "awaited")
 
     def __init__(self, awaited: int, started: float) -> None:
         self.awaited = awaited
         """How many of their sessions usually come straight back, and have yet to."""
-        self.ended = perf_counter()
-        self.deadline = self.ended + min(self.ended - started, _PATIENCE)
+        ended = self._last_seen = perf_counter()
+        self._patience, self._latest = min(ended - started, _PATIENCE), ended + _LONGEST_WAIT
+
+    def welcome(self, job: StepJob) -> None:
+        self.awaited -= 1
+        job.is_prompt = job.submitted < min(self._last_seen + _PATIENCE, self._latest)
+        if job.is_prompt:
+            self._last_seen = job.submitted
+
+    def time_left(self) -> float:
+        if self.awaited <= 0:
+            return 0.0
+        return min(self._last_seen + self._patience, self._latest) - perf_counter()
 
 
 class PinnedState(NamedTuple):
@@ -58,16 +76,14 @@ class StepJob(Job):
     __slots__ = ("came_from", "is_prompt", "reached")
     reached: PinnedState
 
-    def __init__(self, queue: StepQueue, step: Step, priority: float) -> None:
+    def __init__(
+        self, queue: StepQueue, step: Step, priority: float, came_from: Cohort | None
+    ) -> None:
         super().__init__(queue, (step,), priority)
         self.copied = True
-        self.came_from: Cohort | None = None
+        self.came_from = came_from
         self.is_prompt = True
         """Whether it followed its session's last step at once."""
-
-    def follow(self, cohort: Cohort | None) -> None:
-        if cohort is not None:
-            self.came_from, self.is_prompt = cohort, self.submitted < cohort.ended + _PATIENCE
 
     def hand_over(self) -> PinnedState:
         """Give up the state that it reached, and the last, so that their holders can free them."""
@@ -90,30 +106,23 @@ class StepQueue(Queue):
     def add(self, job: Job) -> None:
         job = cast("StepJob", job)
         if job.came_from is not None:
-            job.came_from.awaited -= 1
+            job.came_from.welcome(job)
             job.came_from = None
         if job.batch_key in self._apart:
             job.batch_key = None
         super().add(job)
 
     def batch_for(self, head: Job, running: Iterable[Job]) -> tuple[list[Job], float]:
+        may_grow = head.batch_key is not None and len(self.jobs) < MAX_STEPS and not self.closed
+        if may_grow and (patience := self._last.time_left()) > 0:
+            return [head], patience
         busy = {job.batch_key for job in running} - {None}
-        jobs: list[Job] = []
-        for index, job in enumerate(self.jobs):
-            if len(jobs) == MAX_STEPS or index == _LOOK_AHEAD:
-                break
-            if jobs:
-                if job.batch_key == jobs[0].batch_key:
-                    jobs.append(job)
-            elif job.batch_key is None:
-                return [job], 0.0
-            elif job.batch_key not in busy:
-                jobs.append(job)
-        if not jobs:
+        waiting = islice(self.jobs, _LOOK_AHEAD)
+        first = next((job for job in waiting if job.batch_key not in busy), None)
+        if first is None:
             return [], math.inf
-        if self.closed or self._last.awaited <= 0 or len(jobs) == MAX_STEPS:
-            return jobs, 0.0
-        return jobs, self._last.deadline - perf_counter()
+        alike = (job for job in waiting if job.batch_key == first.batch_key is not None)
+        return [first, *islice(alike, MAX_STEPS - 1)], 0.0
 
     def run(
         self, jobs: Sequence[StepJob], request: RunningRequest
@@ -122,8 +131,9 @@ class StepQueue(Queue):
         started = perf_counter()
         try:
             results = yield from self._deployment.step(request, [job.inputs[0] for job in jobs])
-        except UnsupportedError:
+        except UnsupportedError as refusal:
             if len(jobs) > 1:
+                log.info("steps of %r run one by one: %r", self.model.name, str(refusal))
                 if len(self._apart) >= _REMEMBERED_KEYS:
                     self._apart = set()
                 self._apart.add(jobs[0].batch_key)

@@ -54,7 +54,8 @@ class Stepper:
     def check(self, given: Any) -> dict[str, Any]:
         """Copies of the inputs, with those of the state that are being set."""
         fed = {}
-        if isinstance(given, Mapping) and not self._check_state.keys().isdisjoint(given):
+        is_named = type(given) is dict or isinstance(given, Mapping)
+        if is_named and not self._check_state.keys().isdisjoint(given):
             checks = self._check_state
             fed = {n: check({n: given[n]})[0].copy() for n, check in checks.items() if n in given}
             given = {name: x for name, x in given.items() if name not in fed}
@@ -66,11 +67,10 @@ class Stepper:
         carry = self.carry
         if state is None:
             queue, inputs = self._choose_queue(), self._with_zeros(inputs)
-            job = StepJob(queue, Step(carry, inputs, None), priority)
+            job = StepJob(queue, Step(carry, inputs, None), priority, None)
             key = carry.key_of(inputs, inputs)
         else:
-            job = StepJob(state.queue, Step(carry, inputs, state.value), priority)
-            job.follow(state.cohort)
+            job = StepJob(state.queue, Step(carry, inputs, state.value), priority, state.cohort)
             key = state.value.batch_key(inputs)
         job.batch_key = None if key is None else (carry, key)
         return self._dispatcher.submit(job, wait=True)

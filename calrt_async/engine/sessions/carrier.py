@@ -87,22 +87,24 @@ class Carrier:
     def share(
         self, steps: Sequence[Step], batch: Batch, outputs: Sequence[Any]
     ) -> list[tuple[list[Any], dict[str, Kept]]]:
-        """What each step returns, and what it keeps. No two share memory."""
-        shares = []
-        for step, own in zip(steps, batch.split(outputs), strict=True):
-            kept = {name: self._keep(step, name, own, at) for name, at in self._sources.items()}
-            is_shared = batch.steps > 1 or len(own) == len(self._returned)
-            shares.append(([own[i].copy() if is_shared else own[i] for i in self._returned], kept))
-        return shares
+        """What each step returns, and what it keeps."""
+        kept: list[dict[str, Kept]] = [{} for _ in steps]
+        for name, source in self._sources.items():
+            if source is None or (self.carry.skips_blanks and outputs[source].shape[:1] == (0,)):
+                tensors = [self._unchanged(step, name) for step in steps]
+            else:
+                tensors = self.storage.keep_each(batch.by_step(outputs, source))
+            for own, tensor in zip(kept, tensors, strict=True):
+                own[name] = tensor
+        if len(steps) == 1:
+            return [([outputs[index] for index in self._returned], kept[0])]
+        joined = [batch.by_step(outputs, index) for index in self._returned]
+        return [([y[at, ...].copy() for y in joined], own) for at, own in enumerate(kept)]
 
-    def _keep(self, step: Step, name: str, outputs: Sequence[Any], source: int | None) -> Kept:
-        if source is not None:
-            y = outputs[source]
-            if not (self.carry.skips_blanks and y.shape[:1] == (0,)):
-                return self.storage.keep(y)
-        if name in step.inputs:
-            return self.storage.keep(step.inputs[name])
-        return step.state.kept.get(name) or self.storage.keep(step.state.read(name))
+    def _unchanged(self, step: Step, name: str) -> Kept:
+        if name not in step.inputs and name in step.state.kept:
+            return step.state.kept[name]
+        return self.storage.keep_each(step.value(name)[None])[0]
 
     def _count_rows(self, values: Sequence[Any]) -> int:
         for name, axis in self.carry.batch_axes.items():

@@ -1,7 +1,6 @@
 """Joins steps of equal shapes along whichever axes hold the batch, where that changes no answer."""
 
 import itertools
-import logging
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,8 +12,6 @@ from calrt_async.compiler.row_independence.facts import BatchAxis, Fact
 from calrt_async.compiler.row_independence.proof import follow
 from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import UnsupportedError
-
-log = logging.getLogger(__name__)
 
 Axes = tuple[int | None, ...]
 """Each tensor's batch axis. None stands for one that all rows share."""
@@ -30,19 +27,16 @@ class Batch(NamedTuple):
     steps: int = 1
     output_axes: Axes = ()
 
-    def split(self, outputs: Sequence[Any]) -> list[Sequence[Any]]:
-        """Each step's outputs. They may be views, which are not to be kept or handed out."""
+    def by_step(self, outputs: Sequence[np.ndarray], index: int) -> np.ndarray:
+        """A view of one output, with a new first axis for the steps."""
+        y = outputs[index]
         if self.steps == 1:
-            return [outputs]
-        parts = []
-        for y, axis in zip(outputs, self.output_axes, strict=True):
-            if axis is None:
-                parts.append([y] * self.steps)
-            else:
-                before, rows, after = y.shape[:axis], y.shape[axis], y.shape[axis + 1 :]
-                apart = y.reshape(*before, self.steps, rows // self.steps, *after)
-                parts.append(list(np.moveaxis(apart, axis, 0)))
-        return list(zip(*parts, strict=True))
+            return y[None]
+        if (axis := self.output_axes[index]) is None:
+            return np.broadcast_to(y, (self.steps, *y.shape))
+        before, rows, after = y.shape[:axis], y.shape[axis], y.shape[axis + 1 :]
+        apart = y.reshape(*before, self.steps, rows // self.steps, *after)
+        return apart.transpose(axis, *range(axis), *range(axis + 1, apart.ndim))
 
 
 class _RowType(NamedTuple):
@@ -67,15 +61,18 @@ class Merger:
             [axis for axis in guesses if _fits(column, axis, rows)]
             for column, guesses in zip(columns, self._guesses, strict=True)
         ]
+        reasons = []
         for axes in itertools.islice(itertools.product(*options), _MOST_GUESSES):
             # A proof that needs no values serves them all, so that is tried first.
             for by_value in (False, True):
                 types = tuple(map(_row_type, steps[0], axes, itertools.repeat(by_value)))
-                if (outputs := self._prove(axes, types)) is not None:
-                    return _joined(columns, axes, outputs, rows)
-        raise UnsupportedError("the model is not known to keep these steps apart")
+                if not isinstance(outcome := self._prove(axes, types), str):
+                    return _joined(columns, axes, outcome, rows)
+            reasons.append(outcome)
+        raise UnsupportedError(reasons[0] if reasons else "an input without a batch axis differs")
 
-    def _follow(self, axes: Axes, types: tuple[_RowType, ...]) -> list[Fact] | None:
+    def _follow(self, axes: Axes, types: tuple[_RowType, ...]) -> list[Fact] | str:
+        """The facts about the outputs, or why rows may meet."""
         inputs = [
             Fact(_as_type(x), None if axis is None else BatchAxis(axis))
             for axis, x in zip(axes, types, strict=True)
@@ -83,10 +80,9 @@ class Merger:
         try:
             outputs = follow(self._draft, inputs)
         except UnsupportedError as error:
-            log.info("steps with batch axes %s run unmerged: %r", axes[:8], str(error))
-            return None
+            return str(error)
         if any(y.slope is not None or not _is_row_after_row(y) for y in outputs):
-            return None
+            return "an output does not hold one result after another"
         return outputs
 
 

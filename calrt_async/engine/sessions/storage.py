@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+_SHARED_BYTES = 128 << 10
+
 
 class AddressSpace(Protocol):
     """A `DeviceMemory`."""
@@ -34,9 +36,19 @@ class Kept(NamedTuple):
 class Storage:
     """On the host."""
 
-    def keep(self, x: np.ndarray) -> Kept:
-        """`x` is the caller's to give away, unless it is a view."""
-        return Kept(x if x.base is None else x.copy())
+    def keep_each(self, tensors: np.ndarray) -> list[Kept]:
+        """Copies of those that lie along the first axis.
+
+        Small ones share an allocation, which would otherwise be much of the cost of their steps.
+        """
+        if len(tensors) > 1 and tensors.nbytes > _SHARED_BYTES:
+            return [self.keep_each(tensors[at : at + 1])[0] for at in range(len(tensors))]
+        copy, lease = self._room_for(tensors)
+        copy[...] = tensors
+        return [Kept(copy[at, ...], lease) for at in range(len(copy))]
+
+    def _room_for(self, x: np.ndarray) -> Kept:
+        return Kept(np.empty(x.shape, x.dtype))
 
 
 class DeviceStorage(Storage):
@@ -49,12 +61,6 @@ class DeviceStorage(Storage):
         self._leased[address] = True
         return Lease(self, address, self._memory.view(address))
 
-    def keep(self, x: np.ndarray) -> Kept:
-        lease = self.lease(x.nbytes)
-        array = np.ndarray(x.shape, x.dtype, lease.data)
-        array[...] = x
-        return Kept(array, lease)
-
     def give_back(self, address: int) -> None:
         if self._leased.pop(address, False):
             self._memory.abandon(address)
@@ -62,3 +68,7 @@ class DeviceStorage(Storage):
     def close(self) -> None:
         for address in [*self._leased]:
             self.give_back(address)
+
+    def _room_for(self, x: np.ndarray) -> Kept:
+        lease = self.lease(x.nbytes)
+        return Kept(np.ndarray(x.shape, x.dtype, lease.data), lease)
