@@ -15,6 +15,7 @@ from calrt_async.compiler.draft import Call, Draft, Scope
 from calrt_async.core.dtypes import INT64
 from calrt_async.core.tensors import ALIGNMENT, TensorInfo
 from calrt_async.kernels.pages import MaskRecord, Part, RowRecord
+from calrt_async.ops.control import If
 from calrt_async.ops.layout import Concat
 from calrt_async.ops.shapes import Shape, ShapeReader
 from calrt_async.ops.slicing import Gather, Slice
@@ -135,6 +136,8 @@ class _Sorting:
             self._from_tokens.update(call.outputs)
         elif counting := self._counting_rows(call):
             return counting
+        elif type(call.op) is If and self._varying.isdisjoint(reads[1:]):
+            pass  # It picks among constants, such as rotary tables. Only its condition crosses.
         elif not self._varying.isdisjoint(reads):
             self._varying.update(call.outputs)
             return []

@@ -22,6 +22,10 @@ _FOLLOWED_ELEMENTS = 8
 _MOST_BYTES = 256 << 20  # of a batch's inputs and outputs; such large steps gain nothing from it
 
 
+class Unlike(UnsupportedError):
+    """These very steps differ, which says nothing of the model."""
+
+
 class Batch(NamedTuple):
     inputs: Sequence[Any]
     steps: int = 1
@@ -56,11 +60,13 @@ class Merger:
         """Join steps of that many rows each, or raise `UnsupportedError`."""
         columns = list(zip(*steps, strict=True))
         if not all(map(_are_alike, columns)):
-            raise UnsupportedError("the steps' tensors differ in shape")
+            raise Unlike("the steps' tensors differ in shape")
         options = [
             [axis for axis in guesses if _fits(column, axis, rows)]
             for column, guesses in zip(columns, self._guesses, strict=True)
         ]
+        if not all(options):
+            raise Unlike("an input without a batch axis differs between the steps")
         reasons = []
         for axes in itertools.islice(itertools.product(*options), _MOST_GUESSES):
             # A proof that needs no values serves them all, so that is tried first.
@@ -69,7 +75,7 @@ class Merger:
                 if not isinstance(outcome := self._prove(axes, types), str):
                     return _joined(columns, axes, outcome, rows)
             reasons.append(outcome)
-        raise UnsupportedError(reasons[0] if reasons else "an input without a batch axis differs")
+        raise UnsupportedError(reasons[0])
 
     def _follow(self, axes: Axes, types: tuple[_RowType, ...]) -> list[Fact] | str:
         """The facts about the outputs, or why rows may meet."""

@@ -13,6 +13,7 @@ from calrt_async.core.tensors import address_of
 from calrt_async.engine.program import Program
 from calrt_async.engine.sessions.cache import Cache, Pager
 from calrt_async.engine.sessions.carrier import Carrier, Result, Tensors
+from calrt_async.engine.sessions.merging import Unlike
 from calrt_async.engine.sessions.storage import DeviceStorage, Kept
 from calrt_async.errors import InputError
 from calrt_async.kernels.pages import MaskRecord, RowRecord
@@ -65,7 +66,10 @@ class Paging:
         known = [self._run_prelude(*each, run) for each in zip(steps, caches, strict=True)]
         names = self.carrier.names
         values = [[own[name] for name in names] for own in known]
-        batch = self.carrier.gather(values, len(caches[0].rows))
+        try:
+            batch = self.carrier.gather(values, len(caches[0].rows))
+        except Unlike as error:  # It may come from their lengths, so later ones can try again.
+            raise Misfit(str(error)) from error
         fresh = self._count_fresh(batch.inputs, checkpoint)
         records: dict[str, list[Any]] = {name: [] for name in self._tables}
         grown = [self._grow(*each, fresh, records) for each in zip(caches, known, strict=True)]

@@ -174,3 +174,23 @@ def test_no_step_changes_a_state_however_they_branch(one, spelling):
             known.append((tokens, outputs._state))
 
     check()
+
+
+def test_steps_on_different_branches_run_apart_and_later_together(one):
+    branch = "{} = {} () => (float y{}) {{ y{} = Constant<value_float={}>() }}"
+    model = cached_decoder(
+        "grouped",
+        ending=f"""own = MatMul(x2, head) four = Constant<value_int=4>() long = Greater(wide, four)
+            factor = If(long) <{branch.format("then_branch", "a", "a", "a", 2.0)},
+                {branch.format("else_branch", "b", "b", "b", 3.0)}>
+            logits = Mul(own, factor)""",
+    )
+    loaded = one.runtime.load_sync(model)
+    stepper, histories = loaded._stepper(None), [token_feeds([n, 1, 1]) for n in (3, 9)]
+    states = [stepper.submit(feeds[0], None).result()._state for feeds in histories]
+    for time in (1, 2):
+        results = one.together(stepper, [feeds[time] for feeds in histories], states)
+        states = [outputs._state for outputs in results]
+        for outputs, feeds in zip(results, histories, strict=True):
+            assert_close(outputs, outputs_by_hand(model, feeds)[time])
+        assert loaded.stats().batches == time - 1
