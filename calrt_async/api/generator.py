@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -15,7 +15,7 @@ from calrt_async.core.arguments import whole_number
 from calrt_async.core.graph import ModelSource
 from calrt_async.errors import ClosedError, InputError, UnsupportedError
 from calrt_async.scheduler.chores import Chores
-from calrt_async.scheduler.future import Future, result_or_cancel
+from calrt_async.scheduler.future import Future
 from calrt_async.text.decoder import Decoder, Signature
 from calrt_async.text.folder import Folder
 from calrt_async.text.generation import Generation
@@ -99,20 +99,25 @@ class Generator:
             stop: Strings that end the answer, and are left out of it.
             ignore_eos: Go on past the model's end tokens.
         """
-        outbox = Outbox()
-        generation = self._start(prompt, Settings(**settings), outbox)
+        generation = self._new(settings, outbox := Outbox())
         resume = partial(self._scheduler.resume, generation)
-        return Stream(generation.answer, outbox, resume, self._check_open)
+        stream = Stream(generation.answer, outbox, resume, self._check_open)
+        with _cancelling_on_error(generation):
+            self._start(generation, prompt)
+        return stream
 
     async def generate(self, prompt: Prompt, **settings: Unpack[SettingArguments]) -> Answer:
         """The whole answer, with the arguments of `stream`. Cancelling the call stops the work."""
-        return await self._start(prompt, Settings(**settings), None).answer
+        with _cancelling_on_error(generation := self._new(settings, None)):
+            answer = self._start(generation, prompt)
+        return await answer
 
     def generate_sync(
         self, prompt: Prompt, *, timeout: float | None = None, **settings: Unpack[SettingArguments]
     ) -> Answer:
         """Like `generate`, but blocking. A timeout (`TimeoutError`) or Ctrl-C stops the work."""
-        return result_or_cancel(self._start(prompt, Settings(**settings), None).answer, timeout)
+        with _cancelling_on_error(generation := self._new(settings, None)):
+            return self._start(generation, prompt).result(timeout)
 
     def stats(self) -> Stats:
         """Those of its model, to which each token and each chunk of a prompt is a request."""
@@ -136,30 +141,22 @@ class Generator:
             answer._fail(ClosedError(self._model._queue.closed))
         self._scheduler.forget()
 
-    def _start(self, prompt: Prompt, settings: Settings, outbox: Outbox | None) -> Generation:
-        self._check_open()
-        accepted = self._prompts.accept(prompt)
-        generation = Generation(next(self._numbers), settings, outbox)
-        answer = generation.answer
-        answer._listen(None, partial(self._unfinished.discard, answer))
-        if outbox is not None:
-            answer._listen(None, outbox.announce)
-        try:
-            self._unfinished.add(answer)
-            self._check_open()  # again, or it could slip in behind `_end_answers`
-            begin = partial(self._begin, generation, accepted, settings)
-            if isinstance(accepted, list):
-                begin()
-            else:
-                self._tokenizing.start(begin)
-        except BaseException:
-            answer.cancel()
-            raise
-        return generation
+    def _new(self, settings: SettingArguments, outbox: Outbox | None) -> Generation:
+        return Generation(next(self._numbers), Settings(**settings), outbox)
 
-    def _begin(
-        self, generation: Generation, prompt: str | Chat | list[int], settings: Settings
-    ) -> None:
+    def _start(self, generation: Generation, prompt: Prompt) -> Future[Answer]:
+        self._check_open()
+        accepted, answer = self._prompts.accept(prompt), generation.answer
+        answer._listen(None, partial(self._unfinished.discard, answer))
+        self._unfinished.add(answer)
+        self._check_open()  # again, or it could slip in behind `_end_answers`
+        if isinstance(accepted, list):
+            self._begin(generation, accepted)
+        else:
+            self._tokenizing.start(partial(self._begin, generation, accepted))
+        return answer
+
+    def _begin(self, generation: Generation, prompt: str | Chat | list[int]) -> None:
         if generation.answer.done():
             return
         try:
@@ -168,12 +165,21 @@ class Generator:
         except Exception as error:
             generation.answer._fail(error)
             return
-        transcript = Transcript(self._tokenizer, settings.stops, after)
+        transcript = Transcript(self._tokenizer, generation.settings.stops, after)
         generation.begin(ids, transcript, self._ends, self._context_length)
         self._scheduler.add(generation)
 
     def _check_open(self) -> None:
         self._model._dispatcher.check_open(self._model._queue)
+
+
+@contextlib.contextmanager
+def _cancelling_on_error(generation: Generation) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        generation.answer.cancel()
+        raise
 
 
 def load_generator(

@@ -15,13 +15,19 @@ from calrt_async.text.transcript import Transcript
 class Generation:
     """Others only read the outbox and wait for or cancel `answer`; the rest is the scheduler's."""
 
+    prompt_length: int
+    longest: float
+    """The most tokens that it may reach, with the prompt."""
     _transcript: Transcript
+    _ends: Collection[int]
 
     def __init__(self, number: int, settings: Settings, outbox: Outbox | None) -> None:
         self.number = number
         """Its place in the order of arrival."""
         self.outbox = outbox
         self.answer: Future[Answer] = Future(lambda: True)
+        if outbox is not None:
+            self.answer._listen(None, outbox.announce)
         self.tokens: list[int] = []
         """The prompt, and what has been generated."""
         self.state: Any = None
@@ -32,7 +38,7 @@ class Generation:
         """Its length when a failure last made it start again."""
         self.step: Future[Any] | None = None
         self.finish_reason: FinishReason | None = None
-        self._settings = settings
+        self.settings = settings
         self._texts: list[str] = []
 
     def begin(
@@ -40,9 +46,9 @@ class Generation:
     ) -> None:
         self.tokens, self.prompt_length = prompt, len(prompt)
         self._transcript = transcript
-        self._ends = () if self._settings.ignore_eos else ends
+        self._ends = () if self.settings.ignore_eos else ends
         self.longest = min(
-            len(prompt) + (self._settings.max_tokens or math.inf), context or math.inf
+            len(prompt) + (self.settings.max_tokens or math.inf), context or math.inf
         )
 
     @property
@@ -50,7 +56,7 @@ class Generation:
         return self.outbox is not None and self.outbox.full
 
     def extend(self, logits: np.ndarray) -> None:
-        token = self._settings.sampler.choose(logits)
+        token = self.settings.sampler.choose(logits)
         self.tokens.append(token)
         is_end, is_full = token in self._ends, len(self.tokens) >= self.longest
         text = self._transcript.add(None if is_end else token, last=is_end or is_full)

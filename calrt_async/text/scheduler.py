@@ -183,7 +183,10 @@ class TokenScheduler:
     def _advance(self, generation: Generation, step: Future[Outputs], count: int) -> None:
         if step._error is None:
             self._count_off(step._value)
-        if step is not generation.step or generation.answer.done():
+        if step is not generation.step:
+            return
+        if generation.answer.done():  # Ctrl-C may have kept the news of that from us.
+            self._remove(generation)
             return
         generation.step = None
         self._chunks.pop(generation, None)
