@@ -139,7 +139,7 @@ class Generator:
         """For when the model has been closed, which streams without a step would not notice."""
         for answer in self._unfinished.copy():
             answer._fail(ClosedError(self._model._queue.closed))
-        self._scheduler.forget()
+        self._scheduler.drop_spares()
 
     def _new(self, settings: SettingArguments, outbox: Outbox | None) -> Generation:
         return Generation(next(self._numbers), Settings(**settings), outbox)

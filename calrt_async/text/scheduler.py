@@ -57,12 +57,8 @@ class TokenScheduler:
     def resume(self, generation: Generation) -> None:
         self._tell(self._unpause, generation)
 
-    def forget(self) -> Future[None]:
-        """Drop the spare states. The future settles once all earlier events have been acted on."""
-        done: Future[None] = Future()
+    def drop_spares(self) -> None:
         self._tell(self._cache.drop_spares)
-        self._tell(done._succeed, None)
-        return done
 
     def _tell(self, event: Callable[..., object], *arguments: object) -> None:
         """For an application's thread, which must neither be held up nor bring Ctrl-C in here."""

@@ -14,6 +14,7 @@ CONSTANTS = {
     "w": RANDOM.normal(size=(4, 4)).astype(np.float32),
     "row": RANDOM.normal(size=4).astype(np.float32),
     "codes": RANDOM.integers(-9, 9, (4, 4), np.int8),
+    "nibbles": RANDOM.integers(0, 256, (4, 1, 8), np.uint8),
     "one": np.array([1]),
     "last": np.array([-1]),
 }
@@ -21,6 +22,7 @@ CONSTANTS = {
 
 def rewritten(body, outputs="float[B, S, 4] logits"):
     model = parse_model(f"g (float[B, S, 4] x) => ({outputs}) {{ {body} }}", **CONSTANTS)
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     source = with_last_logits(read_onnx(model, implements=lambda *_: True), "logits")
     after = run_onnxruntime(onnx.load_from_string(source.original()), {"x": X})
     return source.graph, run_onnxruntime(model, {"x": X}), after
@@ -34,6 +36,12 @@ def rewritten(body, outputs="float[B, S, 4] logits"):
         ("h = LayerNormalization(x, row) y = MatMul(h, w) logits = Add(y, x)", ["x"]),
         ("m = ReduceMean(x, last) h = Sub(x, m) logits = MatMul(h, w)", ["x"]),
         ("y = MatMul(x, w) logits = Add(y, w)", ["x", "w"]),
+        (
+            """h = com.microsoft.SkipSimplifiedLayerNormalization <epsilon = 1e-5> (x, x, row)
+            logits = com.microsoft.MatMulNBits <K = 4, N = 4, bits = 4, block_size = 16>
+                (h, nibbles, row)""",
+            ["x"],
+        ),
         # Each of these mixes positions.
         ("m = ReduceMean(x, one) logits = Sub(x, m)", ["x", "m"]),
         ("h = LayerNormalization <axis = 1> (x, w) logits = MatMul(h, w)", ["h"]),

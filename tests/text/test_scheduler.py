@@ -257,5 +257,5 @@ def test_any_interleaving_ends_with_the_right_answers_within_the_limits(data, li
     for generation, (expected, read) in streams.items():
         assert generation.answer.done()
         assert read == (expected[: len(read)] if generation.answer.cancelled() else expected)
-    bench.scheduler.forget()
+    bench.scheduler.drop_spares()
     assert not bench.states
