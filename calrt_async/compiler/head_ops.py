@@ -22,7 +22,7 @@ from calrt_async.ops.checks import (
     require_shape,
     sole_integer,
 )
-from calrt_async.ops.group_query_attention import resident
+from calrt_async.ops.group_query_attention import require_new_keys, resident
 from calrt_async.ops.layout import Expand, Transpose
 from calrt_async.ops.multi_head_attention import require_causal_order, require_padding_mask
 from calrt_async.ops.rotary import require_tables, shape_in_heads
@@ -226,6 +226,15 @@ class CausalQueries(KernelOnly):
     def infer_types(self, q: TensorType, new: TensorType) -> tuple[TensorType]:
         require_rank(new, 4, 4)
         require_causal_order(q.shape[2], new.shape[2])
+        return (TensorType(q.dtype, q.shape),)
+
+
+@attrs.frozen
+class GroupQueries(KernelOnly):
+    """The same for GroupQueryAttention's, and its new keys and values."""
+
+    def infer_types(self, q: TensorType, k: TensorType, v: TensorType) -> tuple[TensorType]:
+        require_new_keys(q.shape[2], k.shape[2], k, v)
         return (TensorType(q.dtype, q.shape),)
 
 

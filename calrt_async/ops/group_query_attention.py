@@ -1,5 +1,6 @@
 """ONNX Runtime's GroupQueryAttention: rotary embedding, a cache and causal attention in one."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -7,7 +8,7 @@ import numpy as np
 
 from calrt_async.core.dtypes import FLOAT32, FLOATS, INT32, INT64, widen
 from calrt_async.core.tensors import Shape, TensorType
-from calrt_async.errors import InputError, ModelError
+from calrt_async.errors import InputError, ModelError, UnsupportedError
 from calrt_async.ops.attention import (
     blend,
     capped,
@@ -72,6 +73,12 @@ def resident(lengths: Any, capacity: int, window: int) -> Any:
     return lengths + np.minimum(capacity - lengths, 0) // stride * stride
 
 
+def require_new_keys(queries: int, fresh: int, key: TensorType, value: TensorType) -> None:
+    require_shape(value, key.shape, "the value")
+    if fresh and fresh != queries:  # Layers that share another's cache bring none.
+        raise ModelError(f"there are {queries} queries, but {fresh} new keys")
+
+
 @operator("GroupQueryAttention", domain="com.microsoft")
 @attrs.frozen
 class GroupQueryAttention(Operator):
@@ -120,8 +127,11 @@ class GroupQueryAttention(Operator):
         epsilons = (self.q_norm_epsilon, self.k_norm_epsilon)
         return [RMSNormalization(epsilon=own or self.qk_norm_epsilon) for own in epsilons]
 
-    def require_inputs(self, x: Inputs) -> None:
-        """Refuse a node that lacks one. Omitted inputs must be None."""
+    def named(self, inputs: Sequence[Any]) -> Inputs:
+        """Refuses a node that lacks one. Omitted inputs must be None."""
+        if len(inputs) > len(Inputs._fields):
+            raise UnsupportedError(f"inputs beyond the first {len(Inputs._fields)} are not known")
+        x = Inputs(*inputs)
         bits = self.kv_cache_bit_width or None
         wanted: dict[str, tuple[Any, ...]] = {
             "key and value": (x.key, x.value),
@@ -133,10 +143,10 @@ class GroupQueryAttention(Operator):
         for names, group in wanted.items():
             if len({given is None for given in group}) > 1:
                 raise ModelError(f"{names} must be given together")
+        return x
 
     def infer_types(self, *inputs: TensorType | None) -> tuple[TensorType, ...]:
-        x = Inputs(*inputs)
-        self.require_inputs(x)
+        x = self.named(inputs)
         require_dtype(x.query, FLOATS)
         require_same_dtype(x.query, x.key, x.value, x.cos, x.sin, x.bias, x.sinks, x.query_norm)
         q, k = self._shapes(x)
@@ -169,9 +179,7 @@ class GroupQueryAttention(Operator):
             return (rows, heads, tokens, depth), (rows, groups, tokens, depth)
         q, k = shape_in_heads(x.query, heads), shape_in_heads(x.key, groups)
         require_matching_heads(q, k, k)
-        require_shape(x.value, x.key.shape, "the value")
-        if k[2] and k[2] != q[2]:  # Layers that share another's cache bring none.
-            raise ModelError(f"there are {q[2]} queries, but {k[2]} new keys")
+        require_new_keys(q[2], k[2], x.key, x.value)
         return q, k
 
     def _present(self, x: Inputs, k: Shape, total: int) -> TensorType:

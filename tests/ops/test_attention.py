@@ -7,7 +7,7 @@ import pytest
 
 from calrt_async.errors import InputError
 from tests.support.attention_nodes import assert_all_paths_give, converted
-from tests.support.differential import normal, positional_model
+from tests.support.differential import assert_node_agrees, normal, positional_model
 from tests.support.models import run_compiled, run_reference
 
 build = partial(positional_model, "Attention", opset=25)
@@ -37,6 +37,11 @@ PAST = (normal(2, 2, 4, 8), normal(2, 2, 4, 6))
 def test_masks_and_caches(rest, attributes):
     make = partial(build, outputs=3 if len(rest) == 3 else 1, **attributes)
     assert_all_paths_give(run_reference(*make((*NEW, *rest))), make, (*NEW, *rest))
+
+
+def test_heads_too_deep_for_the_kernel():
+    inputs = (normal(1, 1, 2, 2100, seed=seed) for seed in range(3))
+    assert_node_agrees("Attention", *inputs, opset=23, oracle=run_reference)
 
 
 def test_mask_of_one_column_broadcasts_only_before_opset_24():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
-from calrt_async.errors import InputError, ModelError
+from calrt_async.errors import InputError, ModelError, UnsupportedError
 from calrt_async.ops.group_query_attention import GroupQueryAttention, Inputs
 from calrt_async.ops.multi_head_attention import MultiHeadAttention
 from calrt_async.ops.rotary import ContribRotaryEmbedding
@@ -229,6 +229,9 @@ def test_bad_values(x, dtype):
         ({}, {"causal": 0, "local_window_size": 2}, "local_window_size"),
         ({}, {"outputs": 4}, "qk_output"),
         ({}, {"k_quant_type": "PER_TENSOR"}, "v_quant_type"),
+        ({}, {"num_heads": 2**50, "smooth_softmax": 1}, "does not divide"),
+        ({"key": normal(1, 2, 64), "value": normal(1, 2, 64)}, {}, "2 new keys"),
+        ({"value": normal(1, 0, 64)}, {}, "the value"),
         ({"past_value": None}, {}, "past_value"),
         ({"past_key": normal(1, GROUPS, 4, 8)}, {}, "past"),
         ({"total": np.int32(0)}, {}, "total length"),
@@ -241,6 +244,11 @@ def test_malformed_nodes(others, attributes, message, dtype):
     x = converted(step(1, 4, [5])._replace(**others), dtype)
     with pytest.raises((ModelError, InputError), match=message):
         run_compiled(*build(x, **attributes))
+
+
+def test_input_from_a_later_release():
+    with pytest.raises(UnsupportedError, match="beyond the first 17"):
+        run_compiled(*build((*step(1, 4, [5]), np.int32(1))))
 
 
 @pytest.mark.parametrize("cls", [GroupQueryAttention, MultiHeadAttention, ContribRotaryEmbedding])

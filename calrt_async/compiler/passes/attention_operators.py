@@ -18,7 +18,8 @@ from calrt_async.compiler.failures import raise_for
 from calrt_async.compiler.passes.repeated_heads import find_stored
 from calrt_async.core.dtypes import BOOL, FLOAT32, HALVES, INT32, INT64, ONNX_NUMBERS
 from calrt_async.core.tensors import TensorInfo
-from calrt_async.errors import ModelError
+from calrt_async.errors import CalrtError, ModelError
+from calrt_async.kernels.records import ATTENTION_DEPTH
 from calrt_async.ops.attention import DOUBLE_PRECISION, Attention
 from calrt_async.ops.base import Operator
 from calrt_async.ops.cast import Cast
@@ -28,6 +29,8 @@ from calrt_async.ops.layout import Concat, Split
 from calrt_async.ops.multi_head_attention import MultiHeadAttention
 from calrt_async.ops.reductions import ReduceSum
 from calrt_async.ops.shapes import Shape
+
+_MOST_HEADS = 1 << 16  # a constant is made for each, before any shape has borne their count out
 
 
 def take_apart(edit: Editor, call: Call) -> Sequence[str] | None:
@@ -44,9 +47,8 @@ def take_apart(edit: Editor, call: Call) -> Sequence[str] | None:
         return _multi_head(parts, op, *call.inputs)
     assert isinstance(op, GroupQueryAttention)
     try:
-        inputs = Inputs(*[name or None for name in call.inputs])
-        op.require_inputs(inputs)
-    except (ModelError, TypeError) as error:
+        inputs = op.named([name or None for name in call.inputs])
+    except CalrtError as error:
         raise_for(call.node, error, ModelError)
     return _group_query(parts, op, inputs)
 
@@ -137,6 +139,8 @@ def _group_query(parts: _Parts, op: GroupQueryAttention, x: Inputs) -> list[str]
         return None
     if parts.dtype not in CACHE_DTYPES or (op.sliding_window_cache and x.bias):
         return None
+    if op.num_heads > _MOST_HEADS:
+        return None
     scope = parts.scope
     lengths = _count_keys(parts, x.last_keys)
     q, k, v = _group_query_heads(parts, op, x, lengths)
@@ -194,6 +198,7 @@ def _group_query_heads(
 
     if x.key:
         q, k, v = map(parts.in_heads, x[:3], (heads, groups, groups))
+        q = parts.emit(head_ops.GroupQueries(), q, k, v)
     elif x.query_norm:
         q, k, v = parts.split(parts.in_heads(x.query, heads + 2 * groups), heads, groups, groups)
     else:  # one step turns both
@@ -276,6 +281,13 @@ def _attention(
         return None
     if rank == 3 and min(op.q_num_heads, op.kv_num_heads) < 1:
         return None
+    for name, heads in ((q, op.q_num_heads), (v, op.kv_num_heads)):
+        width = (scope.shape(name) or (None,))[-1]
+        if (
+            isinstance(width, int)
+            and not 0 < width // (heads if rank == 3 else 1) <= ATTENTION_DEPTH
+        ):
+            return None
     q = parts.in_heads(q, op.q_num_heads) if rank == 3 else q
     k, v = parts.keys_and_values(k, v, op.kv_num_heads if rank == 3 else 0, has_past=bool(past_key))
     new, k, v = k, parts.joined(past_key, k), parts.joined(past_value, v)

@@ -88,6 +88,7 @@ ATTENTION_RULES: dict[type[Operator], Rule] = {
     head_ops.Band: _band,
     head_ops.CausalQueries: lambda node: _by_rows(node, (0, 1)),
     head_ops.CountKeys: lambda node: _by_rows(node, (0,)),
+    head_ops.GroupQueries: lambda node: _by_rows(node, (0, 1, 2)),
     head_ops.JoinHeads: lambda node: _by_rows(node, (0,)),
     head_ops.PaddingBias: lambda node: _by_rows(node, (0, 2)),
     head_ops.PadMask: _pad_mask,

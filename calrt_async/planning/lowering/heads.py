@@ -7,6 +7,7 @@ from calrt_async.compiler.head_ops import (
     AsStored,
     CausalQueries,
     CountKeys,
+    GroupQueries,
     JoinHeads,
     PaddingBias,
     PadMask,
@@ -56,8 +57,8 @@ def _as_stored(
     return None if op.detours(*inputs) else [x.view(x.shape, x.strides) for x in inputs[:2]]
 
 
-@lowers(CausalQueries)
-def _causal_queries(_builder: Builder, _op: object, _result: object, q: View, _new: View) -> View:
+@lowers(CausalQueries, GroupQueries)
+def _checked_queries(_builder: Builder, _op: object, _result: object, q: View, *_: View) -> View:
     return q.view(q.shape, q.strides)
 
 
