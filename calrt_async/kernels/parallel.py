@@ -26,6 +26,7 @@ _COSTS = {
     "winograd.convolve": 10,
     "gemm.gemm": 7,
     "slide.slide": 5,
+    "attention_stream.stream": 5,
     "attention_product.product": 5,
     "recurrent.recur": 4,
     "runner.run_steps": 4,

@@ -132,6 +132,7 @@ class AttentionRecord(NamedTuple):
     phase: int
     """`ATTEND` or `MERGE`."""
     product: int
+    stream: int
     copy: int
     tasks: int
     scale: int

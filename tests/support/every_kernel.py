@@ -54,6 +54,7 @@ def variants():
     return {
         "attention.attention": [()],
         "attention_product.product": [()],
+        "attention_stream.stream": [()],
         "elementwise.formula": list(formulas()),
         "gemm.gemm": [(weights,) for weights in (FLOATS, BYTES, BFLOAT16S, rounded)],
         "heads.count_keys": [(4,), (8,)],

@@ -20,7 +20,7 @@ from calrt_async.kernels.native.attention_inputs import (
     padded,
     record_at,
 )
-from calrt_async.kernels.native.attention_product import quotient
+from calrt_async.kernels.native.attention_product import Ahead, quotient
 from calrt_async.kernels.native.attention_softmax import (
     FewColumns,
     ManyColumns,
@@ -58,82 +58,95 @@ read_attention, read_append = reader(AttentionRecord), reader(AppendRecord)
 
 
 def _divided(count: Value, divisor: Value) -> tuple[Value, Value]:
-    whole = count // divisor
+    whole = quotient(count, divisor)
     return whole, count - whole * divisor
 
 
 def _share(count: Value, task: Value, tasks: Value) -> Iterator[Value]:
-    return loop(count * (task + 1) // tasks, start=count * task // tasks)
+    return loop(quotient(count * (task + 1), tasks), start=quotient(count * task, tasks))
+
+
+def _pages(first: Value, end: Value) -> tuple[Value, Value]:
+    """The first page of these keys, and how many they touch."""
+    return first // POSITIONS, (end + POSITIONS - 1) // POSITIONS - first // POSITIONS
+
+
+def _count_spans(a: Any, batch: Batch) -> Value:
+    """About the root of twice the pages, so that merging stays a small part of the work."""
+    count, (_, pages) = constant(1), _pages(*batch.keys_of(constant(0)))
+    for spans in (2**i for i in range(1, ATTENTION_SPANS.bit_length())):
+        count = select(a.queries.equals(1) & (2 * pages >= spans * spans), spans, count)
+    return count
 
 
 class _Group:
     """Some columns of one key head of one batch."""
 
-    def __init__(self, a: Any, batch: Batch, index: Value, scratch: Scratch) -> None:
-        self._a, self._batch, self._index, self._scratch = a, batch, index, scratch
-        self.columns = Columns(scratch)
-        k = Operand(a.k + batch.index * a.k_batch + index * a.k_head, a.k_row, a.k_column)
-        v = Operand(a.v + batch.index * a.v_batch + index * a.v_head, a.v_row, a.v_column)
+    def __init__(
+        self, a: Any, batch: Batch, head: Value, first: Value, count: Value, memory: Value
+    ) -> None:
+        self._a = a
+        self._scratch = scratch = Scratch(memory, at_least(a.depth, a.value_depth))
+        self._columns = Columns(a, batch, head, first, count, scratch)
+        k = Operand(a.k + batch.index * a.k_batch + head * a.k_head, a.k_row, a.k_column)
+        v = Operand(a.v + batch.index * a.v_batch + head * a.v_head, a.v_row, a.v_column)
         self._keys = Source(a, batch, k, a.depth, scratch)
         self._values = Source(a, batch, v, a.value_depth, scratch)
-
-    def take(self, first: Value, count: Value) -> None:
-        a, columns = self._a, self.columns
-        columns.fill(a, self._batch, self._index, first, count)
-        self._first_page = columns.first // POSITIONS
-        self._pages = (columns.end + POSITIONS - 1) // POSITIONS - self._first_page
-        # About the root of twice the pages, so that merging stays a small part of the work.
-        self._spans = constant(1)
-        for spans in (2**i for i in range(1, ATTENTION_SPANS.bit_length())):
-            is_cut = a.queries.equals(1) & (2 * self._pages >= spans * spans)
-            self._spans = select(is_cut, spans, self._spans)
-        heads = (self._batch.index * a.groups + self._index) * a.group_heads
-        self._partials = a.partials + (heads + first) * ATTENTION_SPANS * state_bytes(a)
+        self._to_next_head = select(a.queries.equals(1) & (head + 1 < a.groups), a.k_head, 0)
+        earlier = (batch.index * a.groups + head) * a.group_heads + first
+        self._partials = a.partials + earlier * ATTENTION_SPANS * state_bytes(a)
         self._span_bytes = count * state_bytes(a)
 
-    def _walk(self, first: Value, end: Value, absorb: Callable[[Block], None]) -> None:
-        """Offer the keys of these pages, but for blocks that no column sees."""
-        columns = self.columns
-        last = at_most((self._first_page + end) * POSITIONS, columns.end)
-        for page in loop(self._first_page + end, start=self._first_page + first):
+    def _walk(
+        self, first: Value, count: Value, skips: Value, absorb: Callable[[Block], None]
+    ) -> None:
+        """Offer the keys in these pages, but for blocks that no column sees."""
+        columns = self._columns
+        for page in loop(first + count, start=first):
             key = at_least(page * POSITIONS, columns.first)
-            after = at_most((page + 1) * POSITIONS, last)
-            with when(key < after):
-                is_hidden, is_masked = columns.survey(key, after - key)
-                with when(~(is_hidden & self._may_skip)):
-                    following = at_most(columns.end - after, POSITIONS)
-                    ahead = self._keys.ahead(select(following > 0, after, key), following)
-                    absorb(Block(key, after - key, is_masked, self._keys, self._values, ahead))
+            after = at_most((page + 1) * POSITIONS, columns.end)
+            with when(key < after), when(~columns.hides(key, after, skips)):
+                is_masked = columns.is_masked(key, after - key)
+                ahead = self._keys_after(after)
+                absorb(Block(key, after - key, is_masked, self._keys, self._values, ahead))
 
-    def attend(self, share: Value) -> Value:
+    def _keys_after(self, key: Value) -> Ahead:
+        """The next block, or after the last the first of the next head, which is usually due."""
+        columns = self._columns
+        is_last = key >= columns.end
+        key = select(is_last, columns.first, key)
+        ahead = self._keys.ahead(key, at_most(columns.end - key, POSITIONS))
+        return ahead._replace(address=ahead.address + select(is_last, self._to_next_head, 0))
+
+    def attend(self, spans: Value, first_span: Value, end_span: Value) -> Value:
         """Returns whether any result is NaN."""
-        a, columns, scratch = self._a, self.columns, self._scratch
-        self._may_skip, spoilt = columns.all_see_a_key(), Variable(constant(0, emit.I1))
+        a, columns, scratch = self._a, self._columns, self._scratch
+        skips, spoilt = columns.all_see_a_key(), Variable(constant(0, emit.I1))
+        first, pages = _pages(columns.first, columns.end)
         for is_many in either((a.queries > 1) & (columns.count > LANES // 2)):
             if is_many:
                 many = ManyColumns(a, columns, scratch.fork())
-                self._walk(constant(0), self._pages, many.absorb)
+                self._walk(first, pages, skips, many.absorb)
                 spoilt.value = many.deliver()
                 continue
-            few, spans = FewColumns(a, columns, scratch), self._spans
+            few, is_shared = FewColumns(a, columns, scratch), (a.shares > 1) & (spans > 1)
             merged, further = scratch.take(self._span_bytes), scratch.take(self._span_bytes)
-            first, end = (quotient(spans * (share + i), a.shares) for i in (0, 1))
-            for span in loop(end, start=first):
+            for span in loop(end_span, start=first_span):
                 own = select(span > 0, further, merged)
-                few.begin(select(a.shares > 1, self._partials + span * self._span_bytes, own))
-                pages = [quotient(self._pages * (span + i), spans) for i in (0, 1)]
-                self._walk(pages[0], pages[1], few.absorb)
-                with when(a.shares.equals(1) & (span > 0)):
+                few.begin(select(is_shared, self._partials + span * self._span_bytes, own))
+                begin, end = (quotient(pages * (span + i), spans) for i in (0, 1))
+                self._walk(first + begin, end - begin, skips, few.absorb)
+                with when(~is_shared & (span > 0)):
                     merge_states(a, columns.count, merged, further)
-            with when(a.shares.equals(1)):
+            with when(~is_shared):
                 spoilt.value = deliver_states(a, columns, merged)
         return spoilt.value
 
-    def merge(self) -> None:
+    def merge(self, spans: Value) -> None:
         a, states = self._a, self._partials
-        for span in loop(self._spans, start=1):
-            merge_states(a, self.columns.count, states, states + span * self._span_bytes)
-        deliver_states(a, self.columns, states)
+        for span in loop(spans, start=1):
+            merge_states(a, self._columns.count, states, states + span * self._span_bytes)
+        deliver_states(a, self._columns, states)
 
 
 @inner
@@ -149,24 +162,26 @@ def attend(a: Any, task: Value, memory: Value) -> Value:
         rest, part = _divided(rest, parts)
         index, head = _divided(rest, a.groups)
         part = parts - 1 - part  # later queries see more keys, and long tasks are best begun first
-        first, end = (at_most(vectors * (part + i) // parts * LANES, columns) for i in (0, 1))
+        first, end = (
+            at_most(quotient(vectors * (part + i), parts) * LANES, columns) for i in (0, 1)
+        )
         batch = Batch(a, index)
         fault.value |= select(batch.is_valid, 0, 1)
-        group = _Group(a, batch, head, Scratch(memory))
+        spans = _count_spans(a, batch)
+        own = [quotient(spans * (share + i), shares) for i in (0, 1)]
+        has_work = select(a.phase.equals(MERGE), spans > 1, own[0] < own[1])
         # A weight of zero does not stop a NaN among the values. If one may have reached a query
         # that does not see it, each column goes again by itself, over just its own keys.
-        again = Variable(batch.is_valid)
-        for attempt in loop(select(a.causal > 0, 2, 1)):
-            with when(again.value):
-                count = select(attempt > 0, 1, end - first)
-                for column in loop(end, start=first, step=count):
-                    group.take(column, count)
-                    for merges in either(a.phase.equals(MERGE)):
-                        if merges:
-                            group.merge()
-                            again.value = constant(0, emit.I1)
-                        else:
-                            again.value = group.attend(share) & (a.queries > 1)
+        again = Variable(batch.is_valid & has_work)
+        for attempt in loop(select((a.causal > 0) & (a.queries > 1), 2, 1)):
+            count = select(attempt > 0, 1, end - first)
+            for column in loop(select(again.value, end, first), start=first, step=count):
+                group = _Group(a, batch, head, column, count, memory)
+                for merges in either(a.phase.equals(MERGE)):
+                    if merges:
+                        group.merge(spans)
+                    else:
+                        again.value = group.attend(spans, *own)
     return fault.value
 
 

@@ -1,7 +1,7 @@
 """Where attention finds a batch's keys, values and mask, and which of them each query sees."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +9,8 @@ from llvmlite import ir
 
 from calrt_async.kernels.native import emit
 from calrt_async.kernels.native.attention_product import Ahead, quotient
+from calrt_async.kernels.native.attention_stream import SHORTS, widened
 from calrt_async.kernels.native.emit import (
-    FLOATS,
     INTS,
     LANES,
     VECTOR_BYTES,
@@ -29,10 +29,9 @@ from calrt_async.kernels.native.emit import (
 from calrt_async.kernels.native.sweep import Operand
 from calrt_async.kernels.pages import POSITIONS, MaskRecord, RowRecord
 from calrt_async.kernels.records import ATTENTION_COLUMNS
-from calrt_async.kernels.target import target
 
 LOWEST = float(np.finfo(np.float32).min)
-_SHORTS = ir.VectorType(emit.I16, LANES)
+_CROWDING_STRIDE = 2048
 
 
 def padded(count: Value) -> Value:
@@ -69,8 +68,10 @@ def copy_matrix(
 class Scratch:
     """Deals out a thread's scratch memory, in whole cache lines."""
 
-    def __init__(self, address: Value) -> None:
+    def __init__(self, address: Value, depth: Any = 0) -> None:
         self._next = address
+        self.staging = self.take(4 * POSITIONS * padded(constant(depth)))
+        """For a block of keys, and then of values, that cannot be read where it lies."""
         self.spare = self.take(256)
         """For the arguments of other kernels."""
 
@@ -115,11 +116,11 @@ class Batch:
 class Columns:
     """A table of the columns in hand. The last is repeated up to a whole vector."""
 
-    def __init__(self, scratch: Scratch) -> None:
+    def __init__(
+        self, a: Any, batch: Batch, group: Value, first: Value, count: Value, scratch: Scratch
+    ) -> None:
         self._q, self._out, self._mask = (scratch.take(8 * ATTENTION_COLUMNS) for _ in range(3))
         self.firsts, self.ends, self.sinks = (scratch.take(4 * ATTENTION_COLUMNS) for _ in range(3))
-
-    def fill(self, a: Any, batch: Batch, group: Value, first: Value, count: Value) -> None:
         self.count, self._batch = count, batch
         earliest = quotient(first, a.group_heads)
         query, member = Variable(earliest), Variable(first - earliest * a.group_heads)
@@ -155,34 +156,43 @@ class Columns:
 
     def all_see_a_key(self) -> Value:
         """Only then do the keys that the mask hides count for nothing."""
-        answer = Variable(constant(1, emit.I1))
-        for column in loop(select(self._batch.has_mask, self.count, 0)):
-            (first, end), found = self.keys_of(column), Variable(constant(0, emit.I1))
-            key = Variable(first)
-            for _ in _while(lambda: ~found.value & (key.value < end)):  # noqa: B023
-                lanes = emit.first_lanes(end - key.value)
-                x = load(self.mask(column) + 4 * key.value, lanes, fill=LOWEST)
-                found.value = any_lane(x > LOWEST / 2)
-                key.value += LANES
-            answer.value &= found.value
+        column, answer = Variable(constant(0)), Variable(self._batch.has_mask)
+        for _ in _while(lambda: answer.value & (column.value < self.count)):
+            answer.value = self._shows(column.value, *self.keys_of(column.value), LOWEST / 2)
+            column.value += 1
         return answer.value
 
-    def survey(self, first: Value, count: Value) -> tuple[Value, Value]:
-        """Whether the mask hides all of these keys, and whether it changes any score."""
-        none = constant(0, ir.VectorType(emit.I1, LANES))
-        shown, changed, previous = Variable(none), Variable(none), Variable(constant(0))
-        for column in loop(select(self._batch.has_mask, self.count, 0)):
-            line = self.mask(column)
-            with when(~line.equals(previous.value)):
-                for index, lanes in emit.vectors(count):
-                    x = load(line + 4 * (first + index), lanes)
-                    shown.value |= ~(x <= LOWEST) if lanes is None else ~(x <= LOWEST) & lanes
-                    changed.value |= ~x.equals(0)
-            previous.value = line
-        return self._batch.has_mask & ~any_lane(shown.value), any_lane(changed.value)
+    def is_masked(self, first: Value, count: Value) -> Value:
+        """Whether the mask changes any score of these keys."""
+        bits, previous = Variable(constant(0, INTS)), Variable(constant(0))
+        for is_whole in emit.either(count.equals(POSITIONS)):
+            for column in loop(select(self._batch.has_mask, self.count, 0)):
+                line = self.mask(column) + 4 * first
+                whole = [(index, None) for index in range(0, POSITIONS, LANES)]
+                with when(~line.equals(previous.value)):
+                    for index, lanes in whole if is_whole else emit.vectors(count):
+                        bits.value |= load(line + 4 * index, lanes, INTS)
+                previous.value = line
+        return any_lane(~(bits.value << 1).equals(0))  # zero may have either sign
+
+    def hides(self, first: Value, end: Value, wanted: Value) -> Value:
+        """Whether the mask hides these keys from every column. False unless that is `wanted`."""
+        column, answer = Variable(constant(0)), Variable(wanted)
+        for _ in _while(lambda: answer.value & (column.value < self.count)):
+            answer.value = ~self._shows(column.value, first, end, LOWEST)
+            column.value += 1
+        return answer.value
+
+    def _shows(self, column: Value, first: Value, end: Value, floor: float) -> Value:
+        line, key, found = self.mask(column), Variable(first), Variable(constant(0, emit.I1))
+        for _ in _while(lambda: ~found.value & (key.value < end)):
+            x = load(line + 4 * key.value, emit.first_lanes(end - key.value), fill=LOWEST)
+            found.value = any_lane(~(x <= floor))
+            key.value += LANES
+        return found.value
 
 
-def _while(holds: Any) -> Iterator[None]:
+def _while(holds: Callable[[], Value]) -> Iterator[None]:
     code = emit.builder()
     test, body, end = (code.append_basic_block() for _ in range(3))
     code.branch(test)
@@ -199,8 +209,8 @@ class Source:
 
     def __init__(self, a: Any, batch: Batch, head: Operand, depth: Value, scratch: Scratch) -> None:
         self._a, self._pages, self._head, self._depth = a, batch.pages, head, depth
-        line, self._spare = 4 * padded(depth), scratch.spare
-        self._staged = Operand(scratch.take(POSITIONS * line), line, constant(4))
+        self._staged = Operand(scratch.staging, 4 * padded(depth), constant(4))
+        self._spare = scratch.spare
 
     def _at(self, key: Value) -> Operand:
         address = Variable(self._head.row(key))
@@ -210,17 +220,24 @@ class Source:
         return self._head._replace(address=address.value)
 
     def ahead(self, key: Value, count: Value) -> Ahead:
-        return Ahead(self._at(key), count, self._depth * select(self._a.halves > 0, 2, 4))
+        row_bytes = self._depth * select(self._a.halves > 0, 2, 4)
+        return Ahead(self._at(key).address, self._head.row_stride, count, row_bytes)
 
-    def floats(self, key: Value, count: Value, in_vectors: bool) -> Operand:
-        """Some rows of one page, where they lie if they can be read there.
+    def by_numbers(self, key: Value, count: Value, downwards: bool = False) -> Operand:
+        """Some rows of one page as float32, where they lie if they can be read there."""
+        moves, stride = self._a.halves > 0, self._head.row_stride
+        if downwards:  # rows that far apart fall in a few sets of the cache, and evict each other
+            moves |= (stride & _CROWDING_STRIDE - 1).equals(0) & (stride > 4 * self._depth)
+        return self._moved_if(moves, key, count)
 
-        With `in_vectors`, each row is contiguous, and padded with zeros.
-        """
+    def by_vectors(self, key: Value, count: Value) -> tuple[Operand, Value]:
+        """The same with each row in whole vectors, and whether those are of float16."""
+        is_packed = self._head.column_stride.equals(select(self._a.halves > 0, 2, 4))
+        moves = ~is_packed | (self._depth < padded(self._depth))
+        return self._moved_if(moves, key, count), select(moves, 0, self._a.halves)
+
+    def _moved_if(self, moves: Value, key: Value, count: Value) -> Operand:
         a, x, staged, depth = self._a, self._at(key), self._staged, self._depth
-        moves = a.halves > 0
-        if in_vectors:
-            moves |= ~x.column_stride.equals(4) | (depth < padded(depth))
         with when(moves):
             for row in loop(select(depth < padded(depth), count, 0)):
                 store(staged.row(row + 1) - VECTOR_BYTES, emit.floats(0))
@@ -245,21 +262,13 @@ class Block(NamedTuple):
 
 
 def _widen_rows(out: Operand, x: Operand, rows: Value, depth: Value) -> None:
+    is_flat = (x.row_stride * 2).equals(out.row_stride) & depth.equals(padded(depth))
+    rows, depth = select(is_flat, 1, rows), select(is_flat, rows * depth, depth)
     whole = depth & -LANES
     for row in loop(rows):
         to, line = out.row(row), x.row(row)
         for index in loop(whole, step=LANES):
-            store(to + 4 * index, _widened(load(line + 2 * index, kind=_SHORTS)))
+            store(to + 4 * index, widened(load(line + 2 * index, kind=SHORTS)))
         for index in loop(depth, start=whole):
             one = emit.splat(load(line + 2 * index, kind=emit.I16))
-            store(to + 4 * index, emit.first_lane(_widened(one)))
-
-
-def _widened(bits: Value) -> Value:
-    if target().converts_halves:
-        return bits.convert("bitcast", ir.VectorType(emit.F16, LANES)).convert("fpext", FLOATS)
-    wide = bits.convert("sext", INTS)
-    shifted = (wide & 0x7FFF) << 13
-    finite = (shifted.convert("bitcast", FLOATS) * 2.0**112).convert("bitcast", INTS)
-    magnitude = select(shifted < 0x7C00 << 13, finite, shifted | 0x7F800000)
-    return (magnitude | wide & -(2**31)).convert("bitcast", FLOATS)
+            store(to + 4 * index, emit.first_lane(widened(one)))

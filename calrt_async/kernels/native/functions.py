@@ -33,7 +33,7 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _ROUNDER_BITS = 0x4B400000
 _EXP_VANISHES = -104.0
-EXP_SUBNORMAL = -126 * math.log(2)
+_EXP_SUBNORMAL = -126 * math.log(2)
 
 
 def exp(x: Value) -> Value:
@@ -43,10 +43,21 @@ def exp(x: Value) -> Value:
     return mantissa * _power_of_two(half) * select(x < _EXP_VANISHES, 0.0, _power_of_two(n - half))
 
 
-def exp_negative(x: Value, lowest: float = _EXP_VANISHES) -> Value:
-    """A quicker `exp` for x <= 0, which gives zero below `lowest`."""
-    mantissa, n = _split_exp(at_least(x, lowest), 2**-32)
-    return mantissa * select(x < lowest, 0.0, _power_of_two(n + 32))
+def exp_negative(x: Value) -> Value:
+    """A quicker `exp` for x <= 0."""
+    mantissa, n = _split_exp(at_least(x, _EXP_VANISHES), 2**-32)
+    return mantissa * select(x < _EXP_VANISHES, 0.0, _power_of_two(n + 32))
+
+
+def exp_normal(x: Value) -> Value:
+    """Quicker again, for weights beside 1: small results lose bits, and subnormal ones are zero.
+
+    Those would slow a product that follows many times over.
+    """
+    shifted = x * math.log2(math.e) + (_ROUNDER + 127)
+    r = x - (shifted - (_ROUNDER + 127)) * math.log(2)
+    power = (shifted.convert("bitcast", INTS) << 23).convert("bitcast", FLOATS)
+    return select(x < _EXP_SUBNORMAL, 0.0, _polynomial((1, 1, *_EXP), r) * power)
 
 
 def expm1_negative(x: Value) -> Value:

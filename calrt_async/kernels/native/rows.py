@@ -47,17 +47,11 @@ def fold(
     return across(total.value, combine)
 
 
-def exponentiate(
-    out: Value,
-    x: Value,
-    count: Value,
-    highest: Value,
-    exp: Callable[[Value], Value] = functions.exp_negative,
-) -> Value:
+def _exponentiate(out: Value, x: Value, count: Value, highest: Value) -> Value:
     """Store `exp(x - highest)` and return its sum."""
     total = Variable(floats(0))
     for index, mask in vectors(count):
-        y = exp(load(x + 4 * index, mask) - highest)
+        y = functions.exp_negative(load(x + 4 * index, mask) - highest)
         store(out + 4 * index, y, mask)
         total.value += y if mask is None else select(mask, y, 0.0)
     return across(total.value, operator.add)
@@ -72,7 +66,7 @@ def softmax() -> Any:
         out, x = block.operands(2)
         for row in loop(block.rows):
             highest = fold(block.columns, _elements(x.row(row)), emit.at_least, -math.inf)
-            scale = 1.0 / exponentiate(out.row(row), x.row(row), block.columns, highest)
+            scale = 1.0 / _exponentiate(out.row(row), x.row(row), block.columns, highest)
             for index, mask in vectors(block.columns):
                 address = out.row(row) + 4 * index
                 store(address, load(address, mask) * scale, mask)

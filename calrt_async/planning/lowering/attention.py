@@ -24,7 +24,8 @@ from calrt_async.planning.lowering.lookup import lowers
 from calrt_async.planning.lowering.sweep import ceil_div
 from calrt_async.planning.strides import View, dense_strides
 
-_ATTENTION, _PRODUCT = KERNELS = ("attention.attention",), ("attention_product.product",)
+KERNELS = ("attention.attention",), ("attention_product.product",), ("attention_stream.stream",)
+_ATTENTION, _PRODUCT, _STREAM = KERNELS
 
 _NOTHING = View(FLOAT32, (1, 1, 1, 1), None, (0, 0, 0, 0), 0)  # the kernel skips a null input
 _USUAL_KEYS = 512  # what a plan for pages expects, since it serves every length
@@ -75,7 +76,8 @@ def attend(
     k_column, v_column = (x.dtype.itemsize if x.has_packed(3) else x.strides[3] for x in (k, v))
     record = AttentionRecord(
         phase=records.ATTEND, product=builder.kernels[_PRODUCT], copy=builder.kernels[COPY],
-        tasks=cut.tasks, scale=float_bits(scale), softcap=float_bits(abs(op.softcap)),
+        stream=builder.kernels[_STREAM], tasks=cut.tasks,
+        scale=float_bits(scale), softcap=float_bits(abs(op.softcap)),
         causal=op.causal, window=window,
         zero_masked_rows=op.zero_masked_rows, zero_nan_rows=op.zero_nan_rows,
         batches=batches, groups=groups, group_heads=heads // groups, queries=queries, keys=keys,
@@ -141,13 +143,12 @@ def _cut(
 ) -> _Cut:
     """`groups` counts the key heads of all batches, and `depth` is that of the values."""
     units = groups * ceil_div(group_heads * queries, records.ATTENTION_COLUMNS)
-    if queries > 1 or keys <= POSITIONS:
-        return _Cut(min(units, count_tasks(flops, nbytes)), 1, 0, 0)
-    tasks, shares = count_tasks(flops, nbytes, each_core=2), 1
-    while units * shares < tasks and shares < records.ATTENTION_SPANS:
+    wanted = count_tasks(flops, nbytes, each_core=2) if queries == 1 and keys > POSITIONS else 1
+    shares = 1
+    while units * shares < wanted and shares < records.ATTENTION_SPANS:
         shares *= 2
     if shares == 1:
-        return _Cut(min(units, count_tasks(flops, nbytes)), 1, 0, 0)
+        return _Cut(min(units, count_tasks(flops, nbytes, each_core=16)), 1, 0, 0)
     state = records.ATTENTION_STATE_VECTORS * target().lanes + target().padded(depth)
     partials = groups * group_heads * records.ATTENTION_SPANS * state
     return _Cut(units * shares, shares, min(units, count_tasks(0, partials)), partials)
