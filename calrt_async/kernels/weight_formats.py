@@ -16,6 +16,9 @@ Arithmetic = Literal["float", "bytes", "small_bytes", "rounded"]
 LONGEST_BLOCK: Final = 128
 """Longer ones repeat their scale, which costs little memory and spares kernels."""
 
+WIDE_ROWS: Final = 4
+"""Rows whose sums fit in the registers beside what it takes to widen a whole panel."""
+
 _LONGEST_GROUP = 32  # of 4-bit codes times bytes, whose pairs can still be summed in 16 bits
 _GROUP_TRAILER_BYTES = 8
 _ITEM_BYTES = {"": 0, "uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4}
@@ -104,6 +107,8 @@ def codes(bits: int, block: int, scales: str, zeros: str = "") -> WeightFormat:
 
 
 def tile_rows(weights: WeightFormat) -> int:
-    """A tile that widens its weights needs some of the registers for that."""
-    widens = weights.is_narrow and weights.arithmetic == "float"
-    return min(target().tile_rows, 4) if widens else target().tile_rows
+    """The most that a narrow format's tile takes."""
+    if weights.arithmetic == "rounded":
+        return target().tile_rows
+    # Codes cost enough to widen that more rows are worth a tile of two vectors.
+    return WIDE_ROWS * (target().tile_vectors // 2 if weights.element == "codes" else 1)

@@ -13,7 +13,7 @@ from llvmlite import binding
 
 from calrt_async.kernels import target
 from calrt_async.kernels.formula import Term
-from calrt_async.kernels.weight_formats import BFLOAT16S, BYTES, FLOAT16S, FLOATS, codes
+from calrt_async.kernels.weight_formats import BFLOAT16S, BYTES, FLOATS, codes
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 CPUS = {
@@ -50,6 +50,7 @@ def variants():
     # Only x86 has the instruction that small weights are for.
     arithmetics = [x for x in ARITHMETIC if x != "small_bytes" or target.target().lanes >= 8]
     with_zeros = codes(4, 64, "float32", "uint8")
+    plain = codes(2, 16, "float16")
     rounded = codes(4, 32, "bfloat16")._replace(arithmetic="rounded")
     return {
         "attention.attention": [()],
@@ -64,7 +65,7 @@ def variants():
         "movement.resample": [(2,)],
         "narrow.look_up": [(FLOATS,), (with_zeros,)],
         "narrow.round_rows": [(4, 32), (8, 16)],
-        "narrow.tile": [(weights,) for weights in (BFLOAT16S, FLOAT16S, with_zeros, rounded)],
+        "narrow.tile": [(weights,) for weights in (BFLOAT16S, with_zeros, plain, rounded)],
         "recurrent.recur": [(cell,) for cell in CELLS],
         "rotary.rotate": [("angles", False), ("positions", True), ("lengths", False)],
         "rows.normalize": [(False,), (True,)],

@@ -196,6 +196,17 @@ def rounded(instruction: str, x: Value, y: Value) -> Value:
     return Value(getattr(builder(), instruction)(x.ir, y.ir))
 
 
+def pinned(x: Value) -> Value:
+    """A vector as it is, but LLVM can neither see how it came about nor compute it later.
+
+    That keeps it from regrouping a long sum of integers until the registers run out.
+    """
+    if not target().is_x86:
+        return x
+    kind = ir.FunctionType(x.type, [x.type])
+    return Value(builder().asm(kind, "", "=v,0", [x.ir], side_effect=True))
+
+
 def at_least(x: Value, low: Any) -> Value:
     """One instruction. A NaN in `x` stays."""
     return select(x < low, low, x)

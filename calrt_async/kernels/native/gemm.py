@@ -22,9 +22,16 @@ from calrt_async.kernels.native.emit import (
     word,
 )
 from calrt_async.kernels.native.sweep import ceil_div
-from calrt_async.kernels.native.tile import PANEL, ROWS, padded, prefetch_step, prefetched
+from calrt_async.kernels.native.tile import (
+    BUSY_ROWS,
+    PANEL,
+    ROWS,
+    padded,
+    prefetch_step,
+    prefetched,
+)
 from calrt_async.kernels.records import GemmRecord
-from calrt_async.kernels.weight_formats import WeightFormat, tile_rows
+from calrt_async.kernels.weight_formats import WIDE_ROWS, WeightFormat, tile_rows
 
 read_gemm = reader(GemmRecord)
 GEMM_BYTES = 8 * len(GemmRecord._fields)
@@ -121,16 +128,24 @@ def multiply_strip(weights: WeightFormat, g: Any, strip: Strip, panel: Value) ->
 
 def multiply_pass(g: Any, strip: Strip, part: Pass) -> None:
     """Add one pass's taps to the sums, and finish them in the last."""
-    ahead, step = emit.Variable(part.end), strip.prefetch_step
+    streams, stride = strip.rows < BUSY_ROWS, 4 * strip.width
+    ahead = emit.Variable(emit.select(streams, part.weights + _STREAM_BYTES, part.end))
+    step = emit.select(streams, 0, strip.prefetch_step)
+    start_stride = emit.select(part.resumes, stride, 0)
     # Slim panels finish several tiles at once, to spread the cost of the call.
     group = ROWS * (emit.constant(PANEL) // strip.width)
+    # Rows for two tiles are shared evenly if both can then prefetch.
+    group = emit.select((strip.rows > group) & (strip.rows < ROWS + BUSY_ROWS), BUSY_ROWS, group)
     for top in emit.loop(strip.rows, step=group):
         rows = emit.at_most(strip.rows - top, group)
         for sums in finishing(g, strip, part, top, rows):
             for row in emit.loop(rows, step=ROWS):
-                c, count = sums + row * 4 * strip.width, emit.at_most(rows - row, ROWS)
-                operands = tile_operands(strip, part, top + row, part.weights, c)
-                emit.invoke(g.tile, count, strip.width, *operands, ahead.value, step)
+                c, lines = sums + row * stride, strip.lines + 8 * (top + row)
+                start = emit.select(part.resumes, c, strip.offsets)
+                emit.invoke(
+                    g.tile, emit.at_most(rows - row, ROWS), strip.width, lines, part.taps,
+                    part.tap_count, part.weights, c, stride, start, start_stride, ahead.value, step,
+                )  # fmt: skip
                 ahead.value += prefetched(part.blocks, step)
 
 
@@ -139,25 +154,24 @@ def multiply_narrow(weights: WeightFormat, g: Any, strip: Strip, part: Pass) -> 
     leave them widened for float32 tiles.
     """
     most, widens = tile_rows(weights), strip.rows > g.direct_rows
-    tiles = emit.select(widens, 1, (strip.rows + most - 1) // most)
+    tiles = _over(strip.rows, most)
     # Weights that only one tile reads are fetched just ahead of it, and others a pass ahead.
-    is_alone = strip.rows <= most
-    ahead = emit.Variable(emit.select(is_alone, part.weights + _STREAM_BYTES, part.end))
-    fetches = narrow.prefetches(weights)
-    step = emit.select(widens, 0, _over(weights.column_bytes * PANEL, tiles * fetches))
-    height = emit.select(widens, most, _over(strip.rows, tiles))
-    for top in emit.loop(emit.select(widens, most, strip.rows), step=height):
-        rows = emit.at_most(strip.rows - top, height)
+    ahead = emit.Variable(emit.select(tiles.equals(1), part.weights + _STREAM_BYTES, part.end))
+    pace = emit.select(widens, 0, _over(1 << narrow.PACE_BITS, tiles))
+    height = emit.select(widens, WIDE_ROWS, _over(strip.rows, tiles))
+    for top in emit.loop(emit.select(widens, WIDE_ROWS, strip.rows), step=height):
+        rows, keep = emit.at_most(strip.rows - top, height), emit.select(widens, strip.widened, 0)
         for sums in finishing(g, strip, part, top, rows):
-            operands = tile_operands(strip, part, top, part.weights, sums)
-            keep = emit.select(widens, strip.widened, 0)
-            emit.invoke(g.narrow_tile, rows, keep, *operands, ahead.value, step)
-            ahead.value += part.blocks * fetches * step
+            emit.invoke(
+                g.narrow_tile, rows, keep, strip.lines + 8 * top, part.taps, part.tap_count,
+                part.weights, sums, part.resumes.convert("zext", emit.I64), ahead.value, pace,
+            )  # fmt: skip
+            ahead.value += (part.end - part.weights) * pace >> narrow.PACE_BITS
     if weights.arithmetic == "float":
         with emit.when(widens):
             rest = strip._replace(
-                first_row=strip.first_row + most, rows=strip.rows - most,
-                lines=strip.lines + 8 * most, sums=strip.sums + most * 4 * PANEL,
+                first_row=strip.first_row + WIDE_ROWS, rows=strip.rows - WIDE_ROWS,
+                lines=strip.lines + 8 * WIDE_ROWS, sums=strip.sums + WIDE_ROWS * 4 * PANEL,
             )  # fmt: skip
             wide = part._replace(blocks=part.blocks * weights.block, weights=strip.widened)
             multiply_pass(g, rest, wide)
@@ -172,12 +186,6 @@ def finishing(g: Any, strip: Strip, part: Pass, top: Value, rows: Value) -> Iter
     with emit.when(part.is_last):
         corner = (strip.first_row + top, strip.first_column)
         emit.invoke(g.finish, strip.finish_operands, *corner, rows, strip.columns, sums, stride)
-
-
-def tile_operands(strip: Strip, part: Pass, row: Value, b: Value, c: Value) -> tuple[Value, ...]:
-    stride = 4 * strip.width
-    start = emit.select(part.resumes, c, strip.offsets), emit.select(part.resumes, stride, 0)
-    return strip.lines + 8 * row, part.taps, part.tap_count, b, c, stride, *start
 
 
 def blocks_of(weights: WeightFormat, taps: Value, count: Value) -> Value:

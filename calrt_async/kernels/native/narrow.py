@@ -4,8 +4,9 @@ A tile on float32 rows widens each weight in a register, exactly as the model de
 in the order of the float32 tile. So which of the two takes a row makes no difference to its bits.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
@@ -38,76 +39,91 @@ from calrt_async.kernels.native.tile import (
     sum_pairs,
 )
 from calrt_async.kernels.target import target
-from calrt_async.kernels.weight_formats import WeightFormat, tile_rows
+from calrt_async.kernels.weight_formats import WIDE_ROWS, WeightFormat, tile_rows
 
-LINE_BYTES = 64
-_WORD_ROW = 4 * PANEL  # bytes in a row of a panel that has a word for each column
+PACE_BITS = 10
 
-_Fetch = Callable[[], None]
-
-
-def prefetches(weights: WeightFormat) -> int:
-    """How many a tile issues for each block: enough to touch each of its lines."""
-    return _rounds(weights) * -(-weights.column_bytes * PANEL // (_rounds(weights) * LINE_BYTES))
+_LINE_BYTES = 64
+_ROW_BYTES = 4 * PANEL  # of a row of sums, or of weights with a word for each column
+_EVERY_VECTOR = range(VECTORS)
+_UNROLLED_DEPTHS = 4
 
 
-def _rounds(weights: WeightFormat) -> int:
-    """Iterations of the innermost loop for each block."""
-    return max(weights.block * weights.bits // 32, 1)
-
-
-def _header(weights: WeightFormat, block: Value) -> tuple[list[Value], list[Value]]:
-    """The scales and the zeros of a block, a vector of columns at a time."""
-
-    def vectors(start: Value, dtype: str, item: int) -> list[Value]:
-        return [to_float(read(start + j * LANES * item, dtype)) for j in range(VECTORS)]
-
-    scales = vectors(block, weights.scales, weights.scale_bytes)
+def _header(weights: WeightFormat, block: Value, vector: Any) -> tuple[Value, Value]:
+    """A block's scales and zeros, for one vector of its columns."""
+    scales = read(block + vector * LANES * weights.scale_bytes, weights.scales)
     if not weights.zeros:
-        return scales, [emit.floats(weights.middle)] * VECTORS
-    zero_bytes = weights.header_bytes - weights.scale_bytes
-    return scales, vectors(block + weights.scale_bytes * PANEL, weights.zeros, zero_bytes)
+        return scales, emit.floats(weights.middle)
+    offset = vector * LANES * (weights.header_bytes - weights.scale_bytes)
+    return scales, to_float(read(block + weights.scale_bytes * PANEL + offset, weights.zeros))
 
 
-def _words(at: Value, count: int = VECTORS) -> list[Value]:
-    return [load(at + j * VECTOR_BYTES, kind=INTS) for j in range(count)]
+def _word(weights: WeightFormat, block: Value, index: Any, vector: Any) -> Value:
+    offset = weights.header_bytes * PANEL + index * _ROW_BYTES + vector * VECTOR_BYTES
+    return load(block + offset, kind=INTS)
 
 
-def _centred(weights: WeightFormat, word: Value, field: int, zero: Value) -> Value:
-    """One code of each lane less its zero, as float32."""
-    bits, shift = weights.bits, field * weights.bits
+def _decoded(weights: WeightFormat, word: Value, scale: Value, zero: Value) -> Iterator[Value]:
+    """The weight that each of a lane's codes stands for, in turn."""
+    bits, mask = weights.bits, (1 << weights.bits) - 1
+    shifts, top = range(0, 32, bits), 32 - bits
     if LANES == 16 and bits <= 4:  # a permutation is a table, which heeds only the lowest four bits
         bias = 0 if weights.zeros else weights.middle
-        table = Value(FLOATS([float(i % (1 << bits) - bias) for i in range(LANES)]))
-        code = llvm("x86.avx512.permvar.sf.512", FLOATS, table, word >> shift)
-        return code - zero if weights.zeros else code
-    mask = (1 << bits) - 1
-    if shift + bits == 32:
-        return to_float(word >> shift & mask) - zero
-    return to_float(word & mask << shift) * 2.0**-shift - zero  # exact, and spares the shift
-
-
-def _widened(weights: WeightFormat, block: Value, fetch: _Fetch) -> Iterator[tuple[Any, list[Any]]]:
-    """Each depth of a block, and its row of the panel as float32."""
-    if weights.element == "codes":
-        scales, zeros = _header(weights, block)
-        fields = 32 // weights.bits
-        for index in loop(_rounds(weights)):
-            fetch()
-            words = _words(block + weights.header_bytes * PANEL + index * _WORD_ROW)
-            for field in range(fields):
-                codes = map(_centred, [weights] * VECTORS, words, [field] * VECTORS, zeros)
-                row = [emit.rounded("fmul", *pair) for pair in zip(codes, scales, strict=True)]
-                yield index * fields + field, row
-        return
-    fetch()
-    if weights.element == "bfloat16":
-        words = _words(block, VECTORS // 2)
-        halves = [x << 16 for x in words] + [x & -0x10000 for x in words]
-        yield 0, [half.convert("bitcast", FLOATS) for half in halves]
+        table = Value(FLOATS([float((i & mask) - bias) for i in range(LANES)]))
+        codes = (llvm("x86.avx512.permvar.sf.512", FLOATS, table, word >> n) for n in shifts)
+    elif weights.zeros:
+        codes = (to_float(word >> n & mask) for n in shifts)
     else:
-        size = LANES * weights.bits // 8
-        yield 0, [read(block + j * size, weights.element) for j in range(VECTORS)]
+        # With its first bit flipped, a code at the top of a lane is signed. The scale takes the
+        # place of a shift back down, exactly unless it is below 1e-29.
+        signed = emit.pinned(word ^ sum(weights.middle << n for n in shifts))
+        codes, scale = (to_float(signed << top - n & -1 << top) for n in shifts), scale * 2.0**-top
+    return (emit.rounded("fmul", x - zero if weights.zeros else x, scale) for x in codes)
+
+
+def _real(weights: WeightFormat, row: Value, vector: Any) -> Value:
+    if weights.element != "bfloat16":
+        return read(row + vector * LANES * weights.bits // 8, weights.element)
+    pairs = load(row + (vector & VECTORS // 2 - 1) * VECTOR_BYTES, kind=INTS)
+    shift = emit.select(emit.constant(vector) < VECTORS // 2, 16, 0).convert("trunc", emit.I32)
+    return (pairs << splat(shift) & -0x10000).convert("bitcast", FLOATS)
+
+
+def _bytes_for(weights: WeightFormat, depths: int) -> int:
+    return weights.column_bytes * PANEL * depths // weights.block
+
+
+class _Turn(NamedTuple):
+    """A place among the unrolled parts of a loop's body."""
+
+    at: int
+    of: int
+
+
+def _widened(
+    weights: WeightFormat, start: Value, blocks: int, vectors: Sequence[Any]
+) -> Iterator[tuple[_Turn, Any, Sequence[Value]]]:
+    """Each depth of some blocks, with these vectors of its weights as float32.
+
+    Codes come one block at a time.
+    """
+    if weights.element != "codes":
+        for depth in range(blocks):
+            row = start + _bytes_for(weights, depth)
+            yield _Turn(depth, blocks), depth, [_real(weights, row, j) for j in vectors]
+        return
+    headers, fields = {j: _header(weights, start, j) for j in vectors}, 32 // weights.bits
+    for index in loop(weights.block // fields):
+        each = [_decoded(weights, _word(weights, start, index, j), *headers[j]) for j in vectors]
+        for field, values in enumerate(zip(*each, strict=True)):
+            yield _Turn(field, fields), index * fields + field, values
+
+
+class _Run(NamedTuple):
+    lines: list[Value]
+    """Where it lies in each row."""
+    weights: Value
+    blocks: int
 
 
 class _Tile:
@@ -115,112 +131,148 @@ class _Tile:
 
     def __init__(self, weights: WeightFormat, rows: int, *arguments: Value) -> None:
         self.weights, self.rows = weights, rows
-        self._a, self._taps, self._tap_count, b, self._c, *rest = arguments
-        self._c_stride, self._start, self._start_stride, ahead, self._step = rest
+        self._a, self._taps, self._tap_count, b, self._c, self._resumes, ahead, self._pace = (
+            arguments
+        )
         self._panel, self._ahead = Variable(b), Variable(ahead)
-        self.cells = [(i, j) for i in range(rows) for j in range(VECTORS)]
+        self.cells = [(i, j) for i in range(rows) for j in _EVERY_VECTOR]
 
-    def place(self, row: int, vector: int) -> Value:
-        return self._c + self._c_stride * row + vector * VECTOR_BYTES
+    def place(self, row: int, vector: Any) -> Value:
+        return self._c + row * _ROW_BYTES + vector * VECTOR_BYTES
 
-    def first_sums(self) -> dict[tuple[int, int], Variable]:
-        sums = {cell: Variable(emit.floats(0)) for cell in self.cells}
-        with emit.when(~self._start.equals(0)):
-            for (i, j), total in sums.items():
-                total.value = load(self._start + self._start_stride * i + j * VECTOR_BYTES)
-        return sums
+    def clear_unless_resuming(self) -> None:
+        with emit.when(self._resumes.equals(0)):
+            for cell in self.cells:
+                store(self.place(*cell), emit.floats(0))
 
-    def blocks(self) -> Iterator[tuple[list[Value], Value]]:
-        """Where each block's part of every row lies, and where its weights do."""
+    @contextmanager
+    def holding(self, vectors: range) -> Iterator[dict[int, list[Variable]]]:
+        """Each row's sums for these vectors, in registers."""
+        sums = {j: [Variable(load(self.place(i, j))) for i in range(self.rows)] for j in vectors}
+        yield sums
+        for j, totals in sums.items():
+            for i, total in enumerate(totals):
+                store(self.place(i, j), total.value)
+
+    def runs(self, depths: int) -> Iterator[_Run]:
+        """One block each. Blocks of one depth come `depths` at a time while there are enough."""
+        weights = self.weights
         for tap in loop(self._tap_count):
             first, length = load_word(self._taps, 2 * tap), load_word(self._taps, 2 * tap + 1)
-            lines = [load_word(self._a, i) + first for i in range(self.rows)]
-            for position in loop(length, step=self.weights.row_bytes):
-                yield [line + position for line in lines], self._panel.value
-                self._panel.value += self.weights.column_bytes * PANEL
+            lines = [Variable(load_word(self._a, i) + first) for i in range(self.rows)]
+            left = length
+            for count in (depths, 1) if weights.block == 1 < depths else (1,):
+                size = count * weights.row_bytes
+                for _ in loop(left - size + 1, step=size):
+                    yield _Run([line.value for line in lines], self._panel.value, count)
+                    self._panel.value += count * weights.column_bytes * PANEL
+                    for line in lines:
+                        line.value += size
+                left = length & size - 1
 
-    def fetch(self) -> None:
-        for _ in range(prefetches(self.weights) // _rounds(self.weights)):
-            emit.prefetch(self._ahead.value, level=2)
-            self._ahead.value += self._step
-
-
-def _on_floats(t: _Tile, keep: Value | None = None) -> None:
-    sums, kept = t.first_sums(), keep and Variable(keep)
-    for lines, block in t.blocks():
-        for depth, row in _widened(t.weights, block, t.fetch):
-            if kept:
-                for j, weight in enumerate(row):
-                    store(kept.value + j * VECTOR_BYTES, weight)
-                kept.value += _WORD_ROW
-            for i, line in enumerate(lines):
-                x = splat(load(line + 4 * depth, kind=F32))
-                for j, weight in enumerate(row):
-                    sums[i, j].value += x * weight
-    for cell, total in sums.items():
-        store(t.place(*cell), total.value)
+    def fetch(self, size: int, turn: _Turn) -> None:
+        """Prefetch for `size` bytes of weights, in turns: all at once, they would stall."""
+        lines = -(-size // _LINE_BYTES)
+        for line in range(lines * turn.at // turn.of, lines * (turn.at + 1) // turn.of):
+            emit.prefetch(self._ahead.value + line * _LINE_BYTES, level=2)
+        if turn.at == turn.of - 1:
+            self._ahead.value += size * self._pace >> PACE_BITS
 
 
-def _on_rounded(t: _Tile) -> None:
+def _on_floats(t: _Tile, keep: Value | None) -> None:
+    """The sums of a few rows stay in registers. Those of more take turns, half a panel each."""
+    kept = Variable(keep) if keep else None
+    if t.rows <= WIDE_ROWS:
+        with t.holding(_EVERY_VECTOR) as sums:
+            for run in t.runs(_UNROLLED_DEPTHS):
+                _add_run(t, run, sums, kept)
+    else:
+        for run in t.runs(1):
+            for half in range(2):
+                with t.holding(_EVERY_VECTOR[half::2]) as sums:
+                    _add_run(t, run, sums, None)
+
+
+def _add_run(t: _Tile, run: _Run, sums: dict[int, list[Variable]], kept: Variable | None) -> None:
+    for turn, depth, row in _widened(t.weights, run.weights, run.blocks, list(sums)):
+        t.fetch(_bytes_for(t.weights, turn.of) * len(sums) // VECTORS, turn)
+        if kept:
+            for j, weight in enumerate(row):
+                store(kept.value + j * VECTOR_BYTES, weight)
+            kept.value += _ROW_BYTES
+        for i, line in enumerate(run.lines):
+            x = splat(load(line + 4 * depth, kind=F32))
+            for totals, weight in zip(sums.values(), row, strict=True):
+                totals[i].value += x * weight
+
+
+def _rounded(t: _Tile) -> None:
     """Each group is summed exactly in integers, which take the registers, then scaled into `c`."""
-    weights, rounds = t.weights, _rounds(t.weights) * t.weights.group // t.weights.block
-    # Without a dot product of bytes, small codes are quickest summed in 16 bits.
-    in_shorts = weights.bits < 8 and LANES >= 8 and not target().has_byte_dot
-    fields, mask = 8 // weights.bits, ((1 << weights.bits) - 1) * 0x01010101
-    for cell, total in t.first_sums().items():
-        store(t.place(*cell), total.value)
-    for starts, block in t.blocks():
+    weights = t.weights
+    for starts, block, _ in t.runs(1):
         for group in loop(weights.block // weights.group):
             lines = [start + group * weights.group_bytes for start in starts]
-            codes = block + weights.header_bytes * PANEL + group * rounds * _WORD_ROW
-            sums = {x: Variable(emit.constant(0, SHORTS if in_shorts else INTS)) for x in t.cells}
-            for index in loop(rounds):
-                t.fetch()
-                for field in range(fields):
-                    words = _words(codes + index * _WORD_ROW)
-                    row = [x >> field * weights.bits & mask for x in words] if fields > 1 else words
-                    for i, line in enumerate(lines):
-                        x = splat(load(line + 4 * (index * fields + field), kind=emit.I32))
-                        for j, code in enumerate(row):
-                            total = sums[i, j]
-                            if in_shorts:
-                                total.value += byte_pairs(code, x)
-                            else:
-                                total.value = add_bytes(total.value, code, x)
-            scales, zeros = _header(weights, block)
+            dots = _dot_products(t, lines, block, group)
+            headers = [_header(weights, block, j) for j in _EVERY_VECTOR]
             for i, line in enumerate(lines):
                 step, row_sum = (splat(load(line + weights.group + at, kind=F32)) for at in (0, 4))
-                for j in range(VECTORS):
-                    dot = sums[i, j].value
-                    dot = sum_pairs(dot, emit.constant(1, SHORTS)) if in_shorts else dot
-                    centred = to_float(dot) - zeros[j] * row_sum
-                    store(t.place(i, j), load(t.place(i, j)) + centred * (scales[j] * step))
+                for j, (scales, zeros) in enumerate(headers):
+                    centred = to_float(dots[i, j]) - zeros * row_sum
+                    store(t.place(i, j), load(t.place(i, j)) + centred * (scales * step))
+
+
+def _dot_products(t: _Tile, lines: list[Value], block: Value, group: Value) -> dict[Any, Value]:
+    """Of one group's codes and each row's bytes."""
+    weights = t.weights
+    words, fields = weights.group * weights.bits // 32, 8 // weights.bits
+    mask = ((1 << weights.bits) - 1) * 0x01010101
+    # Without a dot product of bytes, small codes are quickest summed in 16 bits.
+    in_shorts = weights.bits < 8 and LANES >= 8 and not target().has_byte_dot
+    sums = dict.fromkeys(t.cells, emit.constant(0, SHORTS if in_shorts else INTS))
+    for index in range(words):
+        for field in range(fields):
+            t.fetch(
+                _bytes_for(weights, weights.group), _Turn(index * fields + field, words * fields)
+            )
+            row = [_word(weights, block, group * words + index, j) for j in _EVERY_VECTOR]
+            row = [x >> field * weights.bits & mask for x in row] if fields > 1 else row
+            for i, line in enumerate(lines):
+                x = splat(load(line + 4 * (index * fields + field), kind=emit.I32))
+                for j, codes in enumerate(row):
+                    if in_shorts:
+                        sums[i, j] = emit.pinned(sums[i, j] + byte_pairs(codes, x))
+                    else:
+                        sums[i, j] = add_bytes(sums[i, j], codes, x)
+    if in_shorts:
+        return {cell: sum_pairs(total, emit.constant(1, SHORTS)) for cell, total in sums.items()}
+    return sums
 
 
 def tile(weights: WeightFormat) -> Any:
-    """Like `tile.tile`, but always a whole panel wide.
+    """`c = a @ b`, or `c += a @ b` if it `resumes`, for a few rows and one whole panel.
 
-    So it takes another second argument: null, or where a tile of the most rows is to leave the
-    panel as float32.
+    `a` and `taps` are as for `tile.tile`. Unless `keep` is null, a tile of `WIDE_ROWS` leaves
+    the panel there as float32. For each byte of weights, the prefetches from `ahead` advance by
+    `pace`, a fraction of `PACE_BITS` bits.
     """
     most = tile_rows(weights)
 
     @inner
     def any_size(rows: Value, keep: Value, *arguments: Value) -> None:
-        if weights.arithmetic == "rounded":
-            for case in emit.switch(rows - 1, most):
-                _on_rounded(_Tile(weights, case + 1, *arguments))
-            return
         for case in emit.switch(emit.select(keep.equals(0), rows, 0), most + 1):
-            _on_floats(_Tile(weights, case or most, *arguments), None if case else keep)
+            t = _Tile(weights, case or WIDE_ROWS, *arguments)
+            t.clear_unless_resuming()
+            if weights.arithmetic == "rounded":
+                if case:
+                    _rounded(t)
+            else:
+                _on_floats(t, None if case else keep)
 
     def kernel(
         rows: int, keep: int, a: int, taps: int, tap_count: int, b: int,
-        c: int, c_stride: int, start: int, start_stride: int, ahead: int, step: int,
+        c: int, resumes: int, ahead: int, pace: int,
     ) -> int:  # fmt: skip
-        return any_size(
-            rows, keep, a, taps, tap_count, b, c, c_stride, start, start_stride, ahead, step
-        )
+        return any_size(rows, keep, a, taps, tap_count, b, c, resumes, ahead, pace)
 
     return kernel
 
@@ -291,9 +343,8 @@ def _copy_column(
 ) -> None:
     """`left` counts the columns from this panel on."""
     width = PANEL if weights.is_narrow else emit.at_most(left + LANES - 1 & -LANES, PANEL)
-    for vector in emit.switch(column // LANES, VECTORS):
-        for index in loop(blocks):
-            block = panel + index * width * weights.column_bytes
-            for depth, row in _widened(weights, block, lambda: None):
-                value = emit.builder().extract_element(row[vector].ir, (column & LANES - 1).ir)
-                store(out + 4 * (index * weights.block + depth), Value(value))
+    for index in loop(blocks):
+        block = panel + index * width * weights.column_bytes
+        for _, depth, (values,) in _widened(weights, block, 1, [column // LANES]):
+            value = emit.builder().extract_element(values.ir, (column & LANES - 1).ir)
+            store(out + 4 * (index * weights.block + depth), Value(value))

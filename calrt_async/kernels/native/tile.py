@@ -32,7 +32,7 @@ from calrt_async.kernels.target import target
 
 ROWS, VECTORS, PANEL = target().tile_rows, target().tile_vectors, target().panel
 UNROLL = 1 if LANES == 16 else 4
-_BUSY_ROWS = ROWS - 2  # a tile with fewer waits on its loads anyway, and does not prefetch
+BUSY_ROWS = ROWS - 2  # a tile with fewer waits on its loads, and leaves the next panel to others
 _PREFETCHES = 2  # in each unrolled iteration
 
 _BYTES, SHORTS = ir.VectorType(emit.I8, 4 * LANES), ir.VectorType(emit.I16, 2 * LANES)
@@ -78,7 +78,7 @@ ARITHMETIC: dict[str, tuple[Any, Callable[[Value, Value, Value], Value]]] = {
 
 def _loops(rows: int) -> list[tuple[int, int]]:
     """The loops along a tap, as steps and prefetches an iteration. Each takes what it can."""
-    if rows < _BUSY_ROWS:
+    if rows < BUSY_ROWS:
         return [(1, 0)]
     if UNROLL > 1:
         return [(UNROLL, _PREFETCHES), (1, 0)]
@@ -90,7 +90,8 @@ def tile(arithmetic: str) -> Any:
     """`c = start + a @ b` for up to ROWS rows and VECTORS whole vectors.
 
     `a` is an array of row addresses, read through `taps`. `start` may be null, for zeros. The tile
-    also prefetches from `ahead`, so that the next weights arrive while these are multiplied.
+    also prefetches from `ahead`, so that the next weights arrive while these are multiplied. A
+    tile of few rows does so only if `step` is 0, and then keeps pace with its own reading.
     """
     kind, accumulate = ARITHMETIC[arithmetic]
 
@@ -117,6 +118,13 @@ def tile(arithmetic: str) -> Any:
             first, length = load_word(taps, 2 * tap), load_word(taps, 2 * tap + 1) + 3 & -4
             lines = [load_word(a, i) + first for i in range(rows)]
             begin = emit.constant(0)
+            if rows < BUSY_ROWS and vectors == VECTORS:
+                begin = emit.select(ahead_step.equals(0), length, 0)
+                for position in loop(begin, step=4):
+                    for offset in range(0, 4 * PANEL, 64):
+                        emit.prefetch(upcoming.value + offset, level=2)
+                    upcoming.value += 4 * PANEL
+                    multiply(lines, position, 1)
             for count, prefetches in _loops(rows):
                 end = length & -4 * count
                 distance = ahead_step * (count * _PREFETCHES // (UNROLL * max(prefetches, 1)))
@@ -156,7 +164,7 @@ def padded(columns: int) -> int:
 @outer
 def prefetch_step(rows: int, width: int) -> int:
     """The distance between prefetches at which the tiles of `rows` together cover one panel."""
-    tiles = greater(1, (rows + ROWS - _BUSY_ROWS) // ROWS)
+    tiles = greater(1, (rows + ROWS - BUSY_ROWS) // ROWS)
     return lesser(64, (UNROLL * 4 * width - 1) // (_PREFETCHES * tiles) + 1)
 
 

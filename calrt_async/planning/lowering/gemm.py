@@ -31,6 +31,7 @@ _ROW_BLOCK_BYTES = 256 << 10  # of a task's input, which is read again for each 
 _MAX_ROW_BLOCK = 768  # so that a block's sums for one panel stay in L2, and fit the scratch memory
 _AMPLE_TILES = 16  # in a block, even if its rows outgrow the cache: they share each panel's fetch
 _SPEEDS = {"float": 1, "rounded": 2, "bytes": 4, "small_bytes": 4}  # roughly
+_STREAMING_ROWS = 16  # so few that a step takes as long as its weights take to arrive
 _FEWEST_TILES = 4  # in a block that is cut only to give more threads work
 
 
@@ -74,6 +75,8 @@ def choose_blocks(
     by_columns = b_bytes > rows * (tap_bytes + 4 * columns) // 2  # the mean of input and output
     if by_columns:
         across = _even_parts(panels, ceil_div(tasks, down))
+        if down == 1 < tasks and rows <= _STREAMING_ROWS and (panels % across or across % 2):
+            across = min(panels, 4 * tasks)  # small blocks even out where equal ones cannot
         if across * down % 2 and across * down < tasks:
             down *= 2
     else:
@@ -129,7 +132,9 @@ def launch(
     flops = 2 * batches.total * rows * terms * columns
     moved = b_bytes + rows * (a.tap_bytes + columns * operands[2])
     work = flops // _SPEEDS[format.arithmetic], batches.total * moved
-    blocks = _blocks_for(*work, batches.total, rows, columns, a.tap_bytes, b_bytes)
+    # A task widens all the weights that it reads, so threads had better divide those.
+    weighs = 4 * terms * width if format.is_narrow else b_bytes
+    blocks = _blocks_for(*work, batches.total, rows, columns, a.tap_bytes, weighs)
     sizes, strides = (1, 1, 1, *a.extents)[-3:], (0, 0, 0, 0, *a.strides)[-GRID_AXES:]
     a_zero, column_sums, b_zeros = [0 if x is None else x.address for x in zeros] or (0, 0, 0)
     tile, narrow_tile = (builder.kernels[name] if name else 0 for name in _tiles(format))
@@ -157,7 +162,7 @@ def _direct_rows(weights: WeightFormat) -> int:
     """Up to here, widening the weights in each tile costs less than a trip through the cache."""
     if weights.arithmetic == "rounded":
         return _MAX_ROW_BLOCK + target().tile_rows
-    return tile_rows(weights) * (2 if weights.element == "codes" else 4)
+    return tile_rows(weights) * (1 if weights.element == "codes" else 4)
 
 
 @deferred
