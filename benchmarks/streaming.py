@@ -6,20 +6,17 @@ Without a source, it builds SmolLM2-135M at 4 bits with ONNX Runtime GenAI's bui
 import argparse
 import asyncio
 import random
-import shutil
 import statistics
-import subprocess
 import sys
 import time
 from itertools import pairwise
-from pathlib import Path
 
 import psutil
 
 import calrt_async as calrt
-from benchmarks.corpus import FOLDER, TEXT
+from benchmarks.corpus import TEXT
+from benchmarks.decoder_recipes import genai_folder
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG_PROMPT = 2000
 ROUNDS = 3
 CALLERS = 8
@@ -29,21 +26,6 @@ MOST_TURN_COST = 1.5
 MOST_GROWTH_MIB = 16
 
 rng = random.Random(0)
-
-
-def build_smollm2() -> Path:
-    folder = FOLDER / "smollm2_genai_int4"
-    if not folder.exists():
-        from huggingface_hub import snapshot_download
-
-        weights = snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-        partial = folder.with_suffix(".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4"]
-        places = ["-i", weights, "-o", partial, "-c", partial / "scratch"]
-        subprocess.run([*builder, "-e", "cpu", *places], check=True, stdout=subprocess.DEVNULL)
-        partial.rename(folder)
-    return folder
 
 
 def fresh_ids(count: int) -> list[int]:
@@ -140,7 +122,7 @@ async def memory(generator: calrt.Generator, streams: int) -> bool:
 
 
 async def measure(args: argparse.Namespace) -> bool:
-    source, passed = args.source or build_smollm2(), True
+    source, passed = args.source or genai_folder(), True
     checks = {
         "memory": lambda generator: memory(generator, args.streams),
         "turn": second_turn,
