@@ -2,6 +2,9 @@
 
 A table is int64 words. Each step is `function, tasks, length`, then a record of `length` words.
 Records hold addresses as a region and an offset, so one table serves every arena and device.
+
+A step may run its tasks in several *waves*, each of which ends before the next begins. Tasks are
+numbered on from wave to wave. The upper half of `tasks` counts the waves after the first.
 """
 
 from typing import Any, Final
@@ -9,6 +12,7 @@ from typing import Any, Final
 HEADER_WORDS: Final = 3
 MAX_RECORD_WORDS: Final = 1024
 MAX_TASKS: Final = 2**31 - 1
+WAVES_SHIFT: Final = 32
 SCRATCH_BYTES: Final = 4 << 20
 """What each thread offers its kernels as working memory."""
 

@@ -76,13 +76,17 @@ class Builder:
         flops: int,
         nbytes: int,
         numpy: NumpyCall | None = None,
+        *,
+        waves: int = 1,
     ) -> None:
+        """`tasks` are those of one wave."""
         if numpy is None and len(record) > table.MAX_RECORD_WORDS:
             raise ModelError("a step has too many axes and operands")
-        if tasks > table.MAX_TASKS:
-            raise ModelError(f"a step has {tasks:,} parts; the limit is {table.MAX_TASKS:,}")
+        if (parts := tasks * waves) > table.MAX_TASKS:
+            raise ModelError(f"a step has {parts:,} parts; the limit is {table.MAX_TASKS:,}")
         self.steps.append(Step(kind, flops, nbytes, table.HEADER_WORDS + len(record), tasks, numpy))
-        self.words += (function, tasks, len(record), *record)
+        counts = tasks + (waves - 1) * (1 << table.WAVES_SHIFT)
+        self.words += (function, counts, len(record), *record)
 
     def add_numpy(
         self, op: Operator, inputs: Sequence[View | None], results: Sequence[TensorType]

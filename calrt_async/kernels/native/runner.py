@@ -88,15 +88,15 @@ def take_tasks(seat: int, owner: int) -> int:
 
 
 @outer
-def run_step(seat: int, function: int, tasks: int) -> int:
+def run_wave(seat: int, function: int, start: int, tasks: int) -> int:
     if tasks == 1:
-        return call(function, word(seat, t.RECORD), 0, word(seat, t.SCRATCH))
+        return call(function, word(seat, t.RECORD), start, word(seat, t.SCRATCH))
     seats = word(seat, t.SEATS)
     set_word(seat, t.FUNCTION, function)
     set_word(seat, t.FAULT, 0)
     set_word(seat, t.DONE, 0)
     for share in range(seats):
-        first, end = tasks * share // seats, tasks * (share + 1) // seats
+        first, end = start + tasks * share // seats, start + tasks * (share + 1) // seats
         release(seat, t.CLAIMS + t.LINE_WORDS * share, end << 32 | first)
     take_tasks(seat, seat)
     spins = 0
@@ -104,6 +104,15 @@ def run_step(seat: int, function: int, tasks: int) -> int:
         spins += 1
         spin(seat, spins)
     return word(seat, t.FAULT)
+
+
+@outer
+def run_step(seat: int, function: int, counts: int) -> int:
+    tasks = counts & t.MAX_TASKS
+    for wave in range(1 + (counts >> t.WAVES_SHIFT)):
+        if run_wave(seat, function, wave * tasks, tasks) or acquire(seat, t.CANCEL):
+            return 1
+    return 0
 
 
 def run_steps() -> Any:
