@@ -15,7 +15,7 @@ Infer = Callable[[Feed], list[np.ndarray]]
 onnxruntime.set_default_logger_severity(4)
 
 
-def with_onnxruntime(path: Path, threads: int, *, spins: bool = True) -> Infer:
+def with_onnxruntime(path: Path | bytes, threads: int, *, spins: bool = True) -> Infer:
     """Without `spins` its threads sleep after each call, so that engines can take quick turns."""
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.force_spinning_stop", "0" if spins else "1")

@@ -205,7 +205,7 @@ class Program:
             return
         is_fixed = all(isinstance(n, int) for i in infos for n in i.shape or ())
         try:
-            samples = [_sample(info) for info in infos]
+            samples = [sample(info) for info in infos]
             plan = self._planners[first].plan(samples, ModelError, lambda: None)
         except CalrtError as error:
             if is_fixed:
@@ -250,7 +250,7 @@ def plan_key(segment: Segment, inputs: Sequence[np.ndarray]) -> Hashable:
     return tuple(key)
 
 
-def _sample(info: TensorInfo) -> np.ndarray:
+def sample(info: TensorInfo) -> np.ndarray:
     extents: Iterable[Any] = info.shape or ()
     shape = [
         n if isinstance(n, int) else _TRIAL_EXTENT if axis else 1 for axis, n in enumerate(extents)

@@ -114,6 +114,19 @@ def test_inspect_counts_what_the_file_holds(calrt):
     assert batched["placement"]["arena_bytes"] > model["placement"]["arena_bytes"] > 0
 
 
+def test_inspect_names_what_runs_in_numpy(calrt, save_model):
+    text = """g (float[N,2,2] x, complex64[N] z) => (float[N] y, int64[1,M] at, complex64[N] w) {
+        y = Det(x)
+        at = NonZero(y)
+        w = Where(chosen, z, z)
+    }"""
+    model = save_model(text, chosen=True)
+    (found,) = calrt.json("inspect", model)["models"]
+    assert found["numpy_operators"] == {"Det": 1, "NonZero": 1, "Where": 1}
+    assert calrt("inspect", model).count("Det 1") == 2
+    assert calrt.json("inspect", demo.MODEL)["models"][0]["numpy_operators"] == {}
+
+
 def test_inspect_explains_fallback(calrt, save_model):
     text = "g (float[1,2,4,4] x) => (float[1,2,4,4] y) { c = Conv(x, w) y = Erf(c) }"
     model = save_model(text, w=np.ones((2, 2, 1, 1), np.float32))

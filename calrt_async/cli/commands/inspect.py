@@ -1,5 +1,6 @@
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from typing import Annotated, Any
 
 import attrs
@@ -11,10 +12,12 @@ from calrt_async.bench.text import ABSENT, Table, byte_size, dtype_name, percent
 from calrt_async.cli import models, options, terminal
 from calrt_async.cli.runtimes import open_runtime
 from calrt_async.cli.shapes import InputShapes
-from calrt_async.core.graph import ModelSource
+from calrt_async.core.graph import ModelSource, Node
 from calrt_async.core.tensors import Shape, TensorInfo
 from calrt_async.devices.input_checks import describe
 from calrt_async.devices.placement import HOST, NodePlacement
+from calrt_async.engine.numpy_nodes import find_numpy_nodes
+from calrt_async.engine.program import compile_graph
 from calrt_async.errors import DeviceError, ModelError, UnsupportedError
 from calrt_async.formats.sources import model_names
 
@@ -58,21 +61,27 @@ def command(
         for member in [name] if name else model_names(path) or [None]:
             with terminal.progress(f"Loading {member or path.name}"):
                 source = models.read(path, member)
-                loaded = _load(runtime, source, target, shape or ())
+                shapes = _settled(source, shape or ())
+                loaded = _load(runtime, source, target, shapes)
+                in_numpy = _in_numpy(runtime, _with_shapes(source, shapes))
             if as_json:
-                documents.append(_document(source, loaded))
+                documents.append(_document(source, loaded, in_numpy))
             else:
-                _print_model(source)
+                _print_model(source, in_numpy)
                 _print_placement(loaded, every_node=nodes)
     if as_json:
         terminal.print_json({"models": documents})
 
 
-def _load(runtime: Runtime, source: ModelSource, device: str, shape: Sequence[str]) -> OnDevice:
-    graph = source.graph
-    given = InputShapes({info.name: info for info in graph.inputs}, shape)
-    shapes = {x.name: settled for x in graph.inputs if (settled := given.settle(x)) is not None}
-    result = OnDevice(device=device, shapes=shapes if len(shapes) == len(graph.inputs) else None)
+def _settled(source: ModelSource, shape: Sequence[str]) -> dict[str, Shape]:
+    inputs = source.graph.inputs
+    given = InputShapes({info.name: info for info in inputs}, shape)
+    return {x.name: settled for x in inputs if (settled := given.settle(x)) is not None}
+
+
+def _load(runtime: Runtime, source: ModelSource, device: str, shapes: dict[str, Shape]) -> OnDevice:
+    is_settled = len(shapes) == len(source.graph.inputs)
+    result = OnDevice(device=device, shapes=shapes if is_settled else None)
     try:
         model = runtime.load_sync(_with_shapes(source, shapes), device=device)
         placement = model.placement
@@ -95,12 +104,28 @@ def _with_shapes(source: ModelSource, shapes: Mapping[str, Shape]) -> ModelSourc
     return attrs.evolve(source, graph=attrs.evolve(source.graph, inputs=inputs))
 
 
-def _operators(source: ModelSource) -> dict[str, int]:
-    names = (f"{node.domain}.{node.op_type}".lstrip(".") for node in source.graph.walk())
+def _in_numpy(runtime: Runtime, source: ModelSource) -> dict[str, int] | None:
+    """None if the engine cannot run the model."""
+    try:
+        program = compile_graph(source.graph, operators=runtime._manager.operators())
+    except (UnsupportedError, ModelError):
+        return None
+    with closing(program):
+        return _operators(find_numpy_nodes(program))
+
+
+def _operators(nodes: Iterable[Node]) -> dict[str, int]:
+    names = (f"{node.domain}.{node.op_type}".lstrip(".") for node in nodes)
     return dict(Counter(names).most_common())
 
 
-def _document(source: ModelSource, loaded: OnDevice) -> dict[str, Any]:
+def _listed(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count}" for name, count in counts.items())
+
+
+def _document(
+    source: ModelSource, loaded: OnDevice, in_numpy: dict[str, int] | None
+) -> dict[str, Any]:
     info = describe_model(source)
     return {
         "name": info.name,
@@ -109,7 +134,8 @@ def _document(source: ModelSource, loaded: OnDevice) -> dict[str, Any]:
         "outputs": [_tensor_document(tensor) for tensor in info.outputs],
         "csrs": info.csrs,
         "node_count": info.node_count,
-        "operators": _operators(source),
+        "operators": _operators(source.graph.walk()),
+        "numpy_operators": in_numpy,
         "parameter_bytes": info.parameter_bytes,
         "placement": attrs.asdict(loaded),
     }
@@ -119,15 +145,15 @@ def _tensor_document(tensor: TensorInfo) -> dict[str, Any]:
     return attrs.asdict(tensor) | {"dtype": dtype_name(tensor.dtype)}
 
 
-def _print_model(source: ModelSource) -> None:
+def _print_model(source: ModelSource, in_numpy: dict[str, int] | None) -> None:
     info = describe_model(source)
-    operators = ", ".join(f"{name} {count}" for name, count in _operators(source).items())
     facts = [
         ("Model", info.name),
         ("Producer", info.producer),
         ("Parameters", byte_size(info.parameter_bytes)),
         ("Nodes", f"{info.node_count:,}"),
-        ("Operators", operators),
+        ("Operators", _listed(_operators(source.graph.walk()))),
+        ("In numpy", "" if in_numpy is None else _listed(in_numpy) or "none"),
     ]
     terminal.print_facts((name, value) for name, value in facts if value)
     rows = [("csr" if x.name in info.csrs else "input", x.name, _type(x)) for x in info.inputs]
