@@ -50,7 +50,7 @@ class Model:
         self._queues = queues
         self._queue = queues.main
         self._source = self._deployments[0].source
-        self._check = InputChecker(self.inputs).check
+        self._check = InputChecker(self.inputs, self._source.overridable).check
         self._first_placement = next(
             x.placement for x in self._deployments if x.placement is not None
         )

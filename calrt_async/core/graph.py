@@ -91,3 +91,5 @@ class ModelSource:
     """Integer scalar inputs that device buffers expose as registers."""
     original: Callable[[], bytes | str] | None = None
     """Gives the ONNX that `graph` stands for, as bytes or a path, if there still is one."""
+    overridable: tuple[TensorInfo, ...] = ()
+    """Constants of `graph` that the file also lists as inputs, and that a request may feed."""

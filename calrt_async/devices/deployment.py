@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MOST_BRIEFS_SKIPPED = 32
+_MOST_VARIANTS = 4  # Each has its own weights. One more, with all initializers fed, takes the rest.
 
 
 class Deployment:
@@ -46,6 +47,9 @@ class Deployment:
         self._outputs = OutputChecker(device.name, source.graph, options.operators)
         self._runner: DevicePart | SplitModel | None = None
         self._steppings: dict[Carry, Stepping] = {}
+        self._arity = len(source.graph.inputs)
+        self._variants: dict[frozenset[str], Deployment] = {}
+        """For requests that feed initializers, by their names. The others keep them folded."""
         self._refusals = self._briefs_to_skip = 0
         self._closed = False
         self._lock = threading.Lock()
@@ -57,7 +61,7 @@ class Deployment:
     def infer_brief(self, inputs: Sequence[Any]) -> dict[str, Any] | None:
         """The outputs, if the backend gives them at once. The lock keeps a release away."""
         hook = self.device.hooks.infer_brief
-        if hook is None or self._lock.locked():
+        if hook is None or self._lock.locked() or len(inputs) > self._arity:
             return None
         if self._briefs_to_skip > 0:
             self._briefs_to_skip -= 1
@@ -82,6 +86,8 @@ class Deployment:
 
     def infer(self, request: RunningRequest) -> Pausing[dict[str, Any]]:
         inputs = request.inputs
+        if len(inputs) > self._arity:
+            return (yield from self._infer_overriding(request))
         results = yield from (self._runner or self._ready()).infer(request)
         return self._outputs.check(results, inputs)
 
@@ -126,6 +132,8 @@ class Deployment:
                 with logging_failure():
                     runner.release()
             self.device.deployments.discard(self)
+            for variant in self._variants.values():
+                variant.release()
 
     def close(self) -> None:
         """Release the model for good, with its buffers."""
@@ -134,6 +142,31 @@ class Deployment:
             with logging_failure():
                 buffer.release()
         self.release()
+
+    def _infer_overriding(self, request: RunningRequest) -> Pausing[dict[str, Any]]:
+        *inputs, values = request.inputs
+        names = [info.name for info in self.source.overridable]
+        fed = {name: x for name, x in zip(names, values, strict=True) if x is not None}
+        variant, defaults = self._variant(frozenset(fed)), self.source.graph.constants
+        for info in variant.source.graph.inputs[self._arity :]:
+            inputs.append(fed[info.name] if info.name in fed else defaults[info.name].copy())
+        request.inputs = inputs
+        return variant.infer(request)
+
+    def _variant(self, names: frozenset[str]) -> Deployment:
+        from calrt_async.devices.overrides import with_inputs
+
+        with self._lock:
+            self._ready_locked()
+            if names not in self._variants and len(self._variants) >= _MOST_VARIANTS:
+                names = frozenset(info.name for info in self.source.overridable)
+            if names not in self._variants:
+                options = self._options
+                source = with_inputs(self.source, names, options.operators)
+                self._variants[names] = Deployment(
+                    self.device, source, options, strict=self._strict
+                )
+            return self._variants[names]
 
     def _ready(self) -> DevicePart | SplitModel:
         with self._lock:

@@ -18,13 +18,21 @@ _WHOLE = dtypes.INTEGERS | dtypes.NARROW_INTEGERS | dtypes.BOOLS
 class InputChecker:
     """Checks one model's requests. Only fixed sizes bind: exports reuse symbolic names freely."""
 
-    def __init__(self, declared: Sequence[TensorInfo]) -> None:
+    def __init__(
+        self, declared: Sequence[TensorInfo], overridable: Sequence[TensorInfo] = ()
+    ) -> None:
+        self._overridable = {info.name: _Input(info) for info in overridable}
         self._inputs = [_Input(info) for info in declared]
         self._names = dict.fromkeys(info.name for info in declared).keys()
 
     def check(self, given: Any) -> list[Any]:
-        """The inputs in graph order, C-contiguous. They may still be the caller's own arrays."""
+        """The inputs in graph order, C-contiguous. They may still be the caller's own arrays.
+
+        If it feeds initializers, one list follows, with a value or None for each overridable one.
+        """
         if type(given) is not dict or given.keys() != self._names:
+            if isinstance(given, Mapping) and not self._overridable.keys().isdisjoint(given):
+                return self._with_overrides(given)
             given = self._by_name(given)
         values = []
         for each in self._inputs:
@@ -32,6 +40,11 @@ class InputChecker:
             usual = type(x) is ndarray and x.dtype is each.dtype and x.shape == each.last_shape
             values.append(x if usual and x.flags.carray else each.convert(x))
         return values
+
+    def _with_overrides(self, given: Mapping[str, Any]) -> list[Any]:
+        values = self.check({name: x for name, x in given.items() if name not in self._overridable})
+        fed = [x.convert(given[n]) if n in given else None for n, x in self._overridable.items()]
+        return [*values, fed]
 
     def _by_name(self, given: Any) -> Mapping[str, Any]:
         if not isinstance(given, Mapping):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from numpy import ndarray
 
 from calrt_async.core.tensors import Shape, TensorInfo, TensorType
 from calrt_async.devices.input_checks import describe, fits
-from calrt_async.errors import CalrtError, DeviceError
+from calrt_async.errors import CalrtError, DeviceError, ModelError
 
 if TYPE_CHECKING:
     from calrt_async.core.graph import Graph
@@ -53,7 +54,7 @@ class OutputChecker:
             raise self._error(info, type(y).__name__)
         y = np.asarray(y)
         if info.dtype is not None and y.dtype != info.dtype:
-            raise self._error(info, str(y.dtype))
+            raise self._dtype_error(info, y.dtype, inputs)
         if not output.misdeclared and not fits(y.shape, info.shape):
             if not self._graph_may_give(info.name, y.shape, inputs):
                 raise self._error(info, f"shape {list(y.shape)}")
@@ -63,16 +64,36 @@ class OutputChecker:
 
     def _graph_may_give(self, name: str, shape: Shape, inputs: Sequence[Any]) -> bool:
         """Whether the declaration is what is wrong, as it is in a good many real exports."""
-        from calrt_async.compiler.portable import propagate_types
-
-        if not all(isinstance(x, np.ndarray) for x in inputs):
-            return True
-        types = [TensorType.of(x) for x in inputs]
         try:
-            actual = propagate_types(self._graph, types, self._operators).get(name)
+            actual = self._actual_type(name, inputs)
         except CalrtError:
             return False
         return actual is None or actual.shape == shape
+
+    def _dtype_error(self, info: TensorInfo, got: np.dtype, inputs: Sequence[Any]) -> CalrtError:
+        """The reader has refused a wrong declaration, unless it could not infer the dtype."""
+        with contextlib.suppress(CalrtError):
+            actual = self._actual_type(info.name, inputs)
+            known = actual or self._inferred_type(info.name)
+            if known is None or known.dtype == got:
+                return ModelError(
+                    f"output {info.name!r} is declared as {info.dtype}, but the graph gives {got}"
+                )
+        return self._error(info, str(got))
+
+    def _inferred_type(self, name: str) -> TensorInfo | None:
+        """None after a custom operator, of which the reader knew only what the file declares."""
+        is_guessed = any(map(self._operators.is_custom, self._graph.walk()))
+        return None if is_guessed else self._graph.types.get(name)
+
+    def _actual_type(self, name: str, inputs: Sequence[Any]) -> TensorType | None:
+        """What follows from the graph itself, if anything does."""
+        from calrt_async.compiler.portable import propagate_types
+
+        if not all(isinstance(x, np.ndarray) for x in inputs):
+            return None
+        types = [TensorType.of(x) for x in inputs]
+        return propagate_types(self._graph, types, self._operators).get(name)
 
     def _error(self, info: TensorInfo, got: str) -> DeviceError:
         return DeviceError(

@@ -33,6 +33,11 @@ MAX_PLANS = 512
 MAX_PLAN_BYTES = 64 << 20
 _TRIAL_EXTENT = 64
 _COMPARED_BYTES = 1 << 20
+_WAYS_OUT = (
+    "Write a custom operator and pass it as Runtime(operators=[...]) (docs/custom-operators.md), "
+    "or install the ONNX Runtime plugin (examples/calrt-onnxruntime) and load the model with "
+    'device="onnxruntime"'
+)
 
 
 @attrs.frozen(eq=False)
@@ -90,7 +95,7 @@ def _create_operators(
         except Exception as error:
             raise_for(node, error, ModelError)
     if refusals:
-        raise UnsupportedError(f"unsupported operators: {', '.join(refusals)}")
+        raise UnsupportedError(f"unsupported operators: {', '.join(refusals)}. {_WAYS_OUT}")
     return created
 
 

@@ -31,6 +31,13 @@ def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return opsets
 
 
+def newest_opset(domain: str) -> int:
+    """What ONNX Runtime takes for a domain that a model uses and does not import."""
+    if domain == "ai.onnx.ml":
+        return onnx.defs.onnx_ml_opset_version()
+    return 1 if domain else onnx.defs.onnx_opset_version()
+
+
 def with_arguments(
     node: onnx.NodeProto, arguments: Mapping[str, onnx.AttributeProto], omitted: Collection[str]
 ) -> onnx.NodeProto:

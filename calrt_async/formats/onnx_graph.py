@@ -18,6 +18,7 @@ from calrt_async.formats.onnx_functions import (
     LocalFunctions,
     check_nesting,
     check_node_count,
+    newest_opset,
     read_domain,
     read_opsets,
     with_arguments,
@@ -125,6 +126,11 @@ class GraphReader:
         inferred = self._types.get(info.name)
         if inferred is None or info.dtype is None:
             return inferred or info
+        if not scope.nesting and inferred.dtype != info.dtype:
+            raise ModelError(
+                f"output {info.name!r} is declared as {info.dtype}, but the graph gives "
+                f"{inferred.dtype}"
+            )
         return attrs.evolve(info, shape=inferred.shape) if info.shape is None else info
 
     def _node(self, proto: onnx.NodeProto, scope: _Scope) -> None:
@@ -132,9 +138,9 @@ class GraphReader:
         check_node_count(self._node_count)
         domain, op_type = read_domain(proto.domain), text(proto.op_type)
         function = self._functions.find(proto)
-        if domain not in scope.opsets and function is None:
-            raise ModelError(f"{describe(proto)}: the model imports no opset for domain {domain!r}")
-        opset = scope.opsets.get(domain, 1)
+        if not scope.opsets and function is None:
+            raise ModelError(f"{describe(proto)}: the model imports no opset")
+        opset = scope.opsets[domain] if domain in scope.opsets else newest_opset(domain)
         inputs = tuple(self._look_up(name, proto, scope) for name in proto.input)
         outputs = tuple(name and self._define(name, scope) for name in proto.output)
         node_name = text(proto.name) and scope.prefix + proto.name

@@ -4,18 +4,20 @@ import os
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
+import attrs
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
 
-from calrt_async.core.graph import ModelSource
+from calrt_async.core.graph import Graph, ModelSource
 from calrt_async.core.limits import MAX_NESTING
+from calrt_async.core.tensors import TensorInfo
 from calrt_async.errors import CalrtError, InputError, ModelError
 from calrt_async.formats.external_data import relative_path
 from calrt_async.formats.files import Contents, PathLike, map_file, release_pages
 from calrt_async.formats.onnx_graph import GraphReader, Implements
 from calrt_async.formats.onnx_tensors import TensorReader
-from calrt_async.formats.onnx_types import text
+from calrt_async.formats.onnx_types import read_type, text
 from calrt_async.formats.onnx_wire import without_large_tensors
 from calrt_async.formats.quantization import with_quantization
 
@@ -91,7 +93,16 @@ def _read(
     if not model.graph.output:
         raise ModelError("the graph has no outputs")
     graph = with_quantization(GraphReader(model, tensors, implements).read())
-    return ModelSource(name or graph.name or "model", graph, _metadata(model), original=original)
+    name, overridable = name or graph.name or "model", _overridable(model, graph)
+    return ModelSource(name, graph, _metadata(model), original=original, overridable=overridable)
+
+
+def _overridable(model: onnx.ModelProto, graph: Graph) -> tuple[TensorInfo, ...]:
+    listed = {value.name: value for value in model.graph.input if value.name in graph.constants}
+    return tuple(
+        attrs.evolve(read_type(name, value.type), dtype=graph.constants[name].dtype)
+        for name, value in listed.items()
+    )
 
 
 def _metadata(model: onnx.ModelProto) -> dict[str, str]:

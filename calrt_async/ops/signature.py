@@ -53,6 +53,8 @@ class Signature:
         for name, value in node.attributes.items():
             parameter = None if name in reserved else self.attributes.get(name)
             if parameter is None and not self.takes_any_attribute:
+                if name.startswith("_"):  # a tool's private note
+                    continue
                 known = ", ".join(sorted(self.attributes.keys() - reserved.keys())) or "none"
                 raise ModelError(f"unknown attribute {name!r}; the operator has: {known}")
             if parameter and not _fits(value, parameter.annotation):

@@ -271,7 +271,6 @@ def test_quantized_inputs_and_outputs_carry_their_parameters(read):
         ("a = Neg(x)", "nothing defines the graph's output 'y'"),
         ("y = Neg(x) y = Abs(x)", "'y', which is already defined"),
         ("x = Constant <value_int = 1> () y = Neg(x)", "'x', which is already defined"),
-        ("y = other.Op(x)", "imports no opset for domain 'other'"),
         ('y = Softmax <axis = "last"> (x)', "attribute 'axis' must be INT"),
         ("y = Constant()", "one value and one output"),
     ],
