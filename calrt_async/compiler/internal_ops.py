@@ -7,13 +7,13 @@ import numpy as np
 
 from calrt_async.core.dtypes import FLOAT32, INDICES
 from calrt_async.core.tensors import Shape, TensorType
-from calrt_async.errors import ModelError
 from calrt_async.kernels.formula import Formula, Role
 from calrt_async.kernels.weight_formats import FLOATS, WeightFormat
 from calrt_async.ops.base import Operator
-from calrt_async.ops.checks import broadcast, require_dtype, require_rank, require_shape
+from calrt_async.ops.checks import broadcast, require_dtype, require_shape
 from calrt_async.ops.conv import Convolution, ConvTranspose
 from calrt_async.ops.matmul import product_shape
+from calrt_async.ops.recurrent import Recurrent
 
 UINT8, INT8, INT32 = np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int32)
 
@@ -151,27 +151,20 @@ class Interleave(KernelOnly):
 
 
 @attrs.frozen
-class Recur(KernelOnly):
-    """One direction of an LSTM or GRU. Gives every step's state, then the final states.
+class PackedRecurrent(KernelOnly):
+    """A recurrent layer whose W is packed as one matrix, and its R gate by gate."""
 
-    Inputs: the input's share of the gates, packed weights, the first hidden state, and an LSTM's
-    first cell state or a GRU's late bias.
-    """
+    layer: Recurrent
+    weight_shapes: tuple[Shape, Shape]
 
-    cell: str
-    size: int
-    reverse: bool
+    def check(self, x: TensorType, _w: TensorType, _r: TensorType, *rest: Any) -> None:
+        self.layer.check(x, *self._weights(), *rest)
 
-    def infer_types(self, gates: TensorType, *rest: Any) -> tuple[TensorType, ...]:
-        require_rank(gates, 3, 3)
-        state = TensorType(FLOAT32, (1, gates.shape[1], self.size))
-        for given in rest[1 : 3 if self.cell == "LSTM" else 2]:
-            if given is not None and (given.shape, given.dtype) != (state.shape, FLOAT32):
-                raise ModelError(
-                    f"a first state is {given.dtype} {list(given.shape)}; expected float32 rows "
-                    f"of shape {list(state.shape[1:])}"
-                )
-        return TensorType(FLOAT32, (gates.shape[0], *state.shape)), state, state
+    def infer_types(self, x: TensorType, *_: Any) -> tuple[TensorType, ...]:
+        return self.layer.infer_types(x, *self._weights())
+
+    def _weights(self) -> list[TensorType]:
+        return [TensorType(FLOAT32, shape) for shape in self.weight_shapes]
 
 
 @attrs.frozen(eq=False)

@@ -14,6 +14,9 @@ from calrt_async.kernels.table import FINISHED
 from calrt_async.kernels.team import Seat
 from calrt_async.planning.plan import FIRST_INPUT, Plan
 
+_FAULTS = {"recurrent": "sequence_lens must lie between 0 and the number of steps"}
+"""What a step of each kind has found if it fails, unless that is a bad index."""
+
 
 class Repeat:
     """The bound plan of `segment` for the inputs that `key` stands for. It has no numpy step."""
@@ -48,4 +51,5 @@ class Repeat:
 
 
 def index_error(plan: Plan, step: int) -> InputError:
-    return InputError(f"{plan.nodes[step].label}: an index is out of range")
+    fault = _FAULTS.get(plan.costs.kinds[step], "an index is out of range")
+    return InputError(f"{plan.nodes[step].label}: {fault}")

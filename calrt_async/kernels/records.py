@@ -215,22 +215,67 @@ class AppendRecord(NamedTuple):
 
 
 class RecurrenceRecord(NamedTuple):
-    """Time steps of an LSTM or GRU, given the input's part of every gate."""
+    """All steps of a recurrent layer, given the input's part of every gate.
+
+    A *tick* is one phase of one step. Tasks that divide the hidden units take one tick a wave.
+    """
 
     tile: int
-    weights: int
-    gates: int
-    gates_step: int
-    y: int
-    y_step: int
-    hidden: int
-    extra: int
-    """An LSTM's cell state, or the bias that a GRU applies before its reset gate."""
+    tap: int
+    """The tile's only one: all of a hidden state."""
+    activate: int
+    activations: int
+    """For each of a direction's, four float32: its place in `ACTIVATIONS`, alpha, beta and clip."""
+    activations_direction: int
+    couples_gates: int
+    """Whether an LSTM forgets as much as it admits."""
     steps: int
     batch: int
-    batch_block: int
     size: int
+    directions: int
+    reverse: int
+    row_block: int
+    unit_block: int
+    wave_ticks: int
+    weights: int
+    weights_direction: int
+    weights_gate: int
+    """Each gate has panels of its own."""
+    bias: int
+    bias_direction: int
+    peepholes: int
+    lengths: int
+    """These two may be null."""
+    gates: int
+    gates_step: int
+    gates_row: int
+    y: int
+    y_step: int
+    y_row: int
+    """In a row of `gates` or `y`, the directions lie side by side."""
+    first_h: int
+    first_h_direction: int
+    first_h_row: int
+    first_c: int
+    first_c_direction: int
+    first_c_row: int
+    h: int
+    c: int
+    recalled: int
+    """Between its phases, a GRU keeps its update gate in `c`, and its reset state here."""
+    state_direction: int
+    state_row: int
 
+
+CELLS = {"RNN": (1, 1), "GRU": (3, 2), "linear GRU": (3, 1), "LSTM": (4, 1)}
+"""The gates of each, and the phases of a step. A phase needs all units of the one before."""
+
+ACTIVATIONS = (
+    "sigmoid", "tanh", "relu", "softsign", "softplus", "leakyrelu", "thresholdedrelu", "elu",
+    "affine", "scaledtanh", "hardsigmoid",
+)  # fmt: skip
+
+RECURRENT_ROWS, RECURRENT_UNITS = 96, 2048  # at most in a task, whose sums must fit in scratch
 
 SLIDE_CHANNELS = 1 << 16  # at most, since a block of pixels must fit in a thread's scratch memory
 

@@ -71,10 +71,12 @@ class Recurrent(Operator):
     def directions(self) -> int:
         return 2 if self.direction == "bidirectional" else 1
 
-    @property
-    def has_default_activations(self) -> bool:
-        names = tuple(name.lower() for name in self.activations)
-        return names in ((), self.default_activations, 2 * self.default_activations)
+    def chosen_activations(self) -> list[tuple[str, tuple[float, ...]]]:
+        """Names and parameters. Each takes the next alpha and beta only if it has a use for it."""
+        supplies = (iter(self.activation_alpha), iter(self.activation_beta))
+        usual = self.default_activations * self.directions
+        names = [name.lower() for name in self.activations[: len(usual)] or usual]
+        return [(name, tuple(map(next, supplies, _ACTIVATIONS[name][1]))) for name in names]
 
     def check(self, x: TensorType, w: TensorType, r: TensorType, *rest: TensorType | None) -> None:
         require_dtype(x, FLOATS)
@@ -147,7 +149,8 @@ class Recurrent(Operator):
                 target[...] = given.swapaxes(0, self.layout)
         final[:, :, lengths == 0] = 0
 
-        functions, each = self._bind_activations(), len(self.default_activations)
+        functions = [partial(_ACTIVATIONS[name][0], *p) for name, p in self.chosen_activations()]
+        each = len(self.default_activations)
         for index in range(self.directions):
             direction = _Direction(
                 r[index].T.astype(wide, copy=False),
@@ -171,15 +174,6 @@ class Recurrent(Operator):
         if self.layout:
             return (batch, self.directions, hidden)
         return (self.directions, batch, hidden)
-
-    def _bind_activations(self) -> list[Activation]:
-        """Each function takes the next alpha and beta only if it has a use for them."""
-        supplies = (iter(self.activation_alpha), iter(self.activation_beta))
-        bound: list[Activation] = []
-        for name in self.activations or self.default_activations * self.directions:
-            function, defaults = _ACTIVATIONS[name.lower()]
-            bound.append(partial(function, *map(next, supplies, defaults)))
-        return bound
 
     def _clipped(self, x: np.ndarray) -> np.ndarray:
         return x if self.clip is None else np.clip(x, -self.clip, self.clip)

@@ -1,3 +1,4 @@
+import ctypes
 import threading
 from contextlib import contextmanager
 
@@ -6,6 +7,7 @@ import pytest
 
 from calrt_async.engine.executor import Executor
 from calrt_async.errors import Interrupted
+from calrt_async.kernels import table
 from calrt_async.kernels.team import Seat, Team
 from tests.support.engine import compile_model, random
 from tests.support.models import parse_model
@@ -67,6 +69,43 @@ def test_a_cancelled_run_stops_and_the_seat_serves_again(program):
     assert len(ran) == 1
     seat.reset()
     np.testing.assert_array_equal(executor.run([x], seat)[0], want[0])
+
+
+def run_waves(seat, tasks, waves, on_task):
+    """Runs one step, whose kernel is a Python function of the task's number."""
+    kernel = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(lambda _, task, __: int(bool(on_task(task))))
+    counts = tasks + (waves - 1 << table.WAVES_SHIFT)
+    step = np.array([ctypes.cast(kernel, ctypes.c_void_p).value, counts, 0], np.int64)
+    return seat.run(step.ctypes.data, 1, 0, np.inf)
+
+
+@pytest.mark.parametrize("tasks", [1, 5])
+def test_a_wave_ends_before_the_next_begins(tasks):
+    ran = []
+    with helped(3) as seat:
+        assert run_waves(seat, tasks, 30, ran.append) == table.FINISHED
+    assert sorted(ran) == list(range(30 * tasks))
+    assert ran == sorted(ran, key=lambda task: task // tasks)
+
+
+@pytest.mark.parametrize("tasks", [1, 5])
+def test_no_wave_follows_a_fault_or_a_cancellation(tasks):
+    seat, ran = Seat(), []
+    assert run_waves(seat, tasks, 9, lambda task: ran.append(task) or task == tasks) == 0
+    assert ran == list(range(2 * tasks))
+    ran.clear()
+    with pytest.raises(Interrupted):
+        run_waves(seat, tasks, 9, lambda task: ran.append(task) or seat.cancel())
+    assert ran == [0]
+
+
+def test_threads_that_share_a_recurrent_layer_give_the_same_bits():
+    text = "g (float[9,2,4] x) => (float[9,1,2,256] y) { y = GRU(x, w, r) }"
+    program = compile_model(parse_model(text, w=random(1, 768, 4), r=random(1, 768, 256) / 16))
+    (alone,) = Executor(program).run([random(9, 2, 4)], Seat())
+    with helped(2) as seat:
+        for _ in range(10):
+            assert Executor(program).run([random(9, 2, 4)], seat)[0].tobytes() == alone.tobytes()
 
 
 def test_others_are_invited_only_to_plans_worth_sharing(program):

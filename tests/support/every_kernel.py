@@ -13,6 +13,7 @@ from llvmlite import binding
 
 from calrt_async.kernels import target
 from calrt_async.kernels.formula import Term
+from calrt_async.kernels.records import CELLS
 from calrt_async.kernels.weight_formats import BFLOAT16S, BYTES, FLOATS, codes
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -43,7 +44,6 @@ def formulas():
 
 def variants():
     """Parameters for each factory, which together reach all of its code."""
-    from calrt_async.kernels.native.recurrent import CELLS
     from calrt_async.kernels.native.rows import REDUCTIONS
     from calrt_async.kernels.native.tile import ARITHMETIC
 
@@ -56,6 +56,7 @@ def variants():
         "attention.attention": [()],
         "attention_product.product": [()],
         "attention_stream.stream": [()],
+        "cells.activate": [()],
         "elementwise.formula": list(formulas()),
         "gemm.gemm": [(weights,) for weights in (FLOATS, BYTES, BFLOAT16S, rounded)],
         "heads.count_keys": [(4,), (8,)],

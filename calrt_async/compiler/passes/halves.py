@@ -31,7 +31,8 @@ from calrt_async.ops.shapes import ShapeReader
 
 COMPUTING = {
     *formulas.OPERATORS,
-    conv.Conv, conv.ConvTranspose, matmul.MatMul, matmul.Gemm, recurrent.LSTM, recurrent.GRU,
+    conv.Conv, conv.ConvTranspose, matmul.MatMul, matmul.Gemm,
+    recurrent.RNN, recurrent.GRU, recurrent.LSTM,
     block_quantization.MatMulNBits, block_quantization.GatherBlockQuantized,
     pooling.MaxPool, pooling.AveragePool, pooling.GlobalAveragePool, pooling.GlobalMaxPool,
     normalization.BatchNormalization, normalization.LayerNormalization,

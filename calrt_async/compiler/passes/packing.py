@@ -18,23 +18,21 @@ from calrt_async.compiler.internal_ops import (
     Interleave,
     PackedConv,
     PackedMatMul,
-    Recur,
+    PackedRecurrent,
     Whole,
     tap_length,
 )
 from calrt_async.compiler.passes import matrices
 from calrt_async.core.dtypes import FLOAT32
+from calrt_async.core.tensors import TensorInfo
 from calrt_async.kernels import packing
 from calrt_async.kernels.records import SLIDE_CHANNELS
 from calrt_async.kernels.target import target
 from calrt_async.ops.conv import Conv, Convolution, ConvTranspose
 from calrt_async.ops.elementwise import Add
-from calrt_async.ops.layout import Concat, Split
 from calrt_async.ops.matmul import MatMul
 from calrt_async.ops.quantization import ConvInteger, MatMulInteger
-from calrt_async.ops.recurrent import GRU, LSTM
-
-_MAX_RECURRENT_SIZE = 8192  # a block of gates must fit in a thread's scratch memory
+from calrt_async.ops.recurrent import GRU, LSTM, RNN, Recurrent
 
 
 @attrs.frozen
@@ -43,14 +41,14 @@ class Packer:
 
     def __call__(self, edit: Editor, call: Call) -> str | Sequence[str] | None:
         op, scope = call.op, edit.scope
-        kinds = (MatMul, MatMulInteger, Conv, ConvInteger, ConvTranspose, LSTM, GRU)
+        kinds = (MatMul, MatMulInteger, Conv, ConvInteger, ConvTranspose, RNN, GRU, LSTM)
         if type(op) not in kinds or call.inputs[1] not in scope.constants:
             return None
         w = scope.constants[call.inputs[1]]
         if isinstance(op, Convolution):
             if w.size == 0 or not 3 <= w.ndim <= 5 or op.group < 1 or len(w) % op.group:
                 return None
-        elif w.size == 0 or w.ndim != (3 if type(op) in (LSTM, GRU) else 2):
+        elif w.size == 0 or w.ndim != (3 if isinstance(op, Recurrent) else 2):
             return None
         if type(op) in (MatMulInteger, ConvInteger):
             return _integer_product(edit, op, *call.inputs)
@@ -60,7 +58,7 @@ class Packer:
             return matrices.multiply(edit, *call.inputs)
         if type(op) is ConvTranspose:
             return _transposed_conv(edit, op, *call.inputs)
-        if type(op) is LSTM or type(op) is GRU:
+        if isinstance(op, Recurrent):
             return _recurrent(edit, op, *call.inputs)
         if not isinstance(op, Conv) or any(call.inputs[2:]):
             return None
@@ -210,47 +208,20 @@ def _unsigned(edit: Editor, name: str) -> str:
     return edit.notes[name]
 
 
-def _recurrent(edit: Editor, op: LSTM | GRU, x: str, *inputs: str) -> Sequence[str] | None:
-    """The common forms only; the operator's own `compute` has the rest."""
-    scope, count = edit.scope, op.directions
-    w_name, r_name, b_name, lengths, h, c, peepholes = (*inputs, *[""] * 5)[:7]
-    usual = op.linear_before_reset if isinstance(op, GRU) else not op.input_forget
-    if not usual or lengths or peepholes or op.clip is not None or op.layout:
-        return None
+def _recurrent(
+    edit: Editor, op: Recurrent, x: str, w_name: str, r_name: str, *rest: str
+) -> Sequence[str] | None:
+    scope, groups = edit.scope, op.directions * op.gates
     w, r = scope.constants[w_name], scope.constants.get(r_name)
-    size, rows = w.shape[1] // op.gates, w.shape[1]
-    b = scope.constants.get(b_name) if b_name else np.zeros((count, 2 * rows), FLOAT32)
-    if r is None or b is None or not op.has_default_activations or size > _MAX_RECURRENT_SIZE:
+    if r is None or r.dtype != FLOAT32 or r.ndim != 3 or not r.size or len(r) * r.shape[1] % groups:
         return None
-    expected = ((count, op.gates * size, size), (count, 2 * rows), count, FLOAT32, FLOAT32)
-    if (r.shape, b.shape, len(w), r.dtype, b.dtype) != expected or rows % op.gates:
-        return None
-    if op.hidden_size not in (None, size):
-        return None
-
-    def by_direction(state: str) -> Sequence[str]:
-        if not state or count == 1:
-            return [state] * count
-        return edit.emit_many(Split(output_count=2), [state], 2, FLOAT32, state)
-
-    results = []
-    for index, states in enumerate(zip(by_direction(h), by_direction(c), strict=True)):
-        early, late, extra = b[index, :rows].copy(), b[index, rows:], states[1]
-        shared = 2 * size if isinstance(op, GRU) else rows
-        early[:shared] += late[:shared]
-        if isinstance(op, GRU):
-            extra = scope.constant(late[shared:])
-        product = edit.emit(
-            PackedMatMul(weight_shape=w[index].T.shape), x,
-            matrices.panels(scope, (w_name, index), w[index]), dtype=FLOAT32, like=x,
-        )  # fmt: skip
-        gates = edit.emit(Add(), product, scope.constant(early), dtype=FLOAT32, like=x)
-        recur = Recur(type(op).__name__, size, bool(index) or op.direction == "reverse")
-        weights = matrices.panels(scope, (r_name, index), r[index])
-        results.append(edit.emit_many(recur, [gates, weights, states[0], extra], 3, FLOAT32))
-    if count == 1:
-        return results[0]
-    return [
-        edit.emit(Concat(axis=axis), *parts, dtype=FLOAT32)
-        for axis, *parts in zip((1, 0, 0), *results, strict=True)
+    inputs = [
+        x,
+        matrices.panels(scope, w_name, w.reshape(-1, w.shape[2])),
+        matrices.panels(scope, r_name, r.reshape(-1, r.shape[2]), groups),
     ]
+    packed, outputs = PackedRecurrent(op, (w.shape, r.shape)), edit.origin.outputs
+    results = edit.emit_many(packed, [*inputs, *rest], len(outputs), FLOAT32)
+    for new, old in zip(results, outputs, strict=True):
+        scope.types[new] = TensorInfo(new, FLOAT32, scope.shape(old))
+    return results

@@ -1,5 +1,7 @@
 """The rules for operators that only rewrites create, so that a compiled graph can be followed."""
 
+from collections.abc import Sequence
+
 import attrs
 import numpy as np
 
@@ -25,9 +27,8 @@ def _rows_first(node: NodeFacts) -> BatchAxis:
     return with_batch_axes(node, dict.fromkeys(range(len(node.inputs)), 0))
 
 
-def _recur(node: NodeFacts) -> list[BatchAxis]:
-    batch = with_batch_axes(node, {0: 1, 2: 1} | ({3: 1} if node.op.cell == "LSTM" else {}))
-    return [batch.at(2), batch.at(1), batch.at(1)]
+def _recurrent(node: NodeFacts) -> BatchAxis | Sequence[BatchAxis | None]:
+    return RULES["LSTM"](attrs.evolve(node, op=node.op.layer))
 
 
 _POINTWISE = (
@@ -39,5 +40,5 @@ INTERNAL_RULES: dict[type[Operator], Rule] = dict.fromkeys(_POINTWISE, RULES["Ad
     internal.PackedGather: along(lambda op, node: ()),
     internal.PackedConv: RULES["Conv"],
     internal.Interleave: _rows_first,
-    internal.Recur: _recur,
+    internal.PackedRecurrent: _recurrent,
 }

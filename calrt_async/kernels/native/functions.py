@@ -70,6 +70,13 @@ def sigmoid(x: Value) -> Value:
     return select(x < 0, small, 1.0) / (1.0 + small)
 
 
+def softplus(x: Value) -> Value:
+    """`log(1 + u)` is `2 * atanh(u / (2 + u))`, whose series is short for u <= 1."""
+    small = exp_negative(-builtin("fabs", x))
+    ratio = small / (2.0 + small)
+    return at_least(x, 0.0) + ratio * _polynomial([2 / n for n in range(1, 16, 2)], ratio * ratio)
+
+
 def erf(x: Value) -> Value:
     return _saturating(x, _ERF_LIMIT, _ERF_TOP, _ERF_BOTTOM)
 
