@@ -24,7 +24,7 @@ _KEEPING_SIGN = _names("""
 _NEVER_NEGATIVE = _names("Abs Relu HardSigmoid ReduceL1 ReduceL2 ReduceSumSquare")
 _POSITIVE = _names("Exp Sigmoid Softplus Softmax")
 _DEQUANTIZING = _names("""
-    DequantizeLinear MatMulInteger ConvInteger QLinearConv QLinearMatMul MatMulNBits
+    DequantizeLinear MatMulInteger ConvInteger QLinearConv QLinearMatMul MatMulNBits MatMulBnb4
     GatherBlockQuantized""")
 _QUANTIZING = _names("QuantizeLinear DynamicQuantizeLinear")
 _WITH_POLES = _names("""

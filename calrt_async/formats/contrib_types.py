@@ -41,8 +41,8 @@ def _like_first(x: _Inputs, _: Mapping[str, int]) -> list[TensorInfo]:
     return [_tensor(x[0].dtype, x[0].shape)]
 
 
-def _matmul_n_bits(x: _Inputs, attributes: Mapping[str, int]) -> list[TensorInfo]:
-    shape, columns = x[0].shape, attributes.get("N", -1)
+def _block_product(x: _Inputs, attributes: Mapping[str, int]) -> list[TensorInfo]:
+    shape, columns = x[0].shape, attributes.get("N" if attributes.get("transB", 1) else "K", -1)
     return [_tensor(x[0].dtype, (*shape[:-1], columns) if shape and columns >= 0 else None)]
 
 
@@ -106,7 +106,8 @@ def _over(size: Dimension, parts: int) -> int | None:
 _RULES: Final[dict[tuple[str, str], _Rule]] = {
     (CONTRIB_DOMAIN, "GatherBlockQuantized"): _gather_block_quantized,
     (CONTRIB_DOMAIN, "GroupQueryAttention"): _group_query_attention,
-    (CONTRIB_DOMAIN, "MatMulNBits"): _matmul_n_bits,
+    (CONTRIB_DOMAIN, "MatMulBnb4"): _block_product,
+    (CONTRIB_DOMAIN, "MatMulNBits"): _block_product,
     (CONTRIB_DOMAIN, "MultiHeadAttention"): _multi_head_attention,
     (CONTRIB_DOMAIN, "RotaryEmbedding"): _like_first,
 }

@@ -157,8 +157,7 @@ class GraphReader:
             if schema is not None:
                 function = schema.function(proto, input_types)
             elif function is None:
-                dtypes = [self._types[x].dtype if x in self._types else None for x in inputs]
-                function = contrib_function(proto, dtypes)
+                function = contrib_function(proto, [self._types.get(x) for x in inputs])
             if function is not None:
                 self._expand(function, proto, node, scope)
                 return

@@ -135,6 +135,60 @@ def _is_or_zero(size: int, expected: int) -> bool:
     return size in (0, expected)
 
 
+# What the sixteen codes of bitsandbytes stand for: a float of four bits, or the normal's quantiles.
+_FP4_MAGNITUDES = np.array([0, 1, 128, 192, 64, 96, 32, 48], FLOAT32) / 192
+_NF4 = np.array([
+    -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+], FLOAT32)  # fmt: skip
+_CODE_BOOKS = np.concatenate((_FP4_MAGNITUDES, -_FP4_MAGNITUDES)), _NF4
+
+
+@operator("MatMulBnb4", domain="com.microsoft")
+@attrs.frozen(kw_only=True)
+class MatMulBnb4(Operator):
+    """The blocks run on through a matrix of N rows, and a byte holds its first code on top."""
+
+    K: int
+    N: int
+    block_size: int
+    quant_type: int
+    training_mode: int = 0
+    transB: int = 1
+
+    def __attrs_post_init__(self) -> None:
+        require_at_least("K and N", (self.K, self.N), 0)
+        require_choice("quant_type", self.quant_type, range(len(_CODE_BOOKS)))
+        _require_block_size(self.block_size)
+
+    @property
+    def weight_shape(self) -> tuple[int, int]:
+        return (self.K, self.N) if self.transB else (self.N, self.K)
+
+    def check(self, a: TensorType, b: TensorType, scales: TensorType) -> None:
+        require_dtype(a, _REALS)
+        require_dtype(b, (_UINT8,))
+        require_same_dtype(a, scales)
+        for name, given, share in (("B", b, 2), ("absmax", scales, self.block_size)):
+            if given.size != (wanted := -(-self.K * self.N // share)):
+                raise ModelError(f"{name} has {given.size} elements; expected {wanted}")
+
+    def infer_types(self, a: TensorType, *_: TensorType) -> tuple[TensorType, ...]:
+        return (TensorType(a.dtype, product_shape(a.shape, self.weight_shape)),)
+
+    def compute(self, a: np.ndarray, b: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        return (a.astype(FLOAT32, copy=False) @ self.weights(b, scales)).astype(a.dtype, copy=False)
+
+    def weights(self, b: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        """In float32, as the right side of the product."""
+        book, count = _CODE_BOOKS[self.quant_type], self.K * self.N
+        pairs = np.stack(np.meshgrid(book, book, indexing="ij"), -1).reshape(-1, 2)
+        values = pairs.take(b.ravel(), 0).ravel()[:count]
+        values *= scales.astype(FLOAT32).repeat(min(self.block_size, count))[:count]
+        matrix = values.reshape(self.N, self.K)
+        return matrix.T if self.transB else matrix
+
+
 @operator("GatherBlockQuantized", domain="com.microsoft")
 @attrs.frozen(kw_only=True)
 class GatherBlockQuantized(Operator):

@@ -35,8 +35,10 @@ def require_causal_order(queries: int, fresh: int) -> None:
 
 
 def require_padding_mask(mask: TensorType, rows: int, queries: int, keys: int) -> None:
+    """A vector gives where each row's keys end, and then, if twice as long, where they start."""
     require_dtype(mask, (INT32,))
-    if mask.shape not in ((rows,), (3 * rows + 2,), (rows, keys), (rows, queries, keys)):
+    vectors = (rows,), (2 * rows,), (3 * rows + 2,)
+    if mask.shape not in (*vectors, (rows, keys), (rows, 1), (1, 1), (rows, queries, keys)):
         raise ModelError(
             f"key_padding_mask has shape {list(mask.shape)}, "
             f"for {rows} rows of {queries} queries and {keys} keys"
@@ -143,6 +145,8 @@ class MultiHeadAttention(Operator):
             scores += widen(attention_bias)
         if padding is not None:
             kept = np.arange(keys) < padding[:rows, None] if padding.ndim == 1 else padding > 0
+            if padding.shape == (2 * rows,):
+                kept &= np.arange(keys) >= padding[rows:, None]
             kept = kept[:, None] if kept.ndim == 3 else kept[:, None, None]
             scores += np.where(kept, 0, self.mask_filter_value).astype(scores.dtype)
         if self.unidirectional == 1:

@@ -102,7 +102,7 @@ def _operands_by_position(node: Node, graph: Graph, shape_of: Shapes) -> list[in
     match node.domain, node.op_type:
         case "", "MatMul" | "MatMulInteger" if ranks[1:2] == [2] and not any(ranks[2:3]):
             return [0] if None not in ranks[2:] else None
-        case domain, "MatMulNBits" if domain == _CONTRIB:
+        case domain, "MatMulNBits" | "MatMulBnb4" if domain == _CONTRIB:
             return [0]
         case "", kind if kind in _NORMALIZATIONS and node.attributes.get("axis", -1) == -1:
             return [0] if others_are_rows else None

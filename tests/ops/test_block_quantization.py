@@ -4,6 +4,7 @@ import pytest
 from onnx import numpy_helper
 
 from calrt_async.errors import InputError, ModelError, UnsupportedError
+from tests.support.contrib import assert_agrees_on_kernels
 from tests.support.differential import (
     assert_node_agrees,
     assert_same,
@@ -42,6 +43,22 @@ def test_product_whose_depths_each_name_their_block():
     assert_node_agrees("MatMulNBits", normal(2, 48), b, SCALES, None, groups, **options)
     with pytest.raises(InputError, match="g_idx"):
         run_outputs("MatMulNBits", normal(2, 48), b, SCALES, None, groups + 1, **options)
+
+
+@pytest.mark.parametrize("quant_type", [0, 1])
+def test_product_with_a_code_book(quant_type):
+    x, weights = normal(2, 3, 7), (whole(0, 255, 39, dtype=np.uint8), normal(5))
+    options = {"K": 7, "N": 11, "block_size": 16, "quant_type": quant_type}
+    assert_agrees_on_kernels("MatMulBnb4", x, *weights, **options)
+    options["domain"] = CONTRIB
+    assert_node_agrees("MatMulBnb4", x, *weights, **options)
+    with pytest.raises(ModelError, match="absmax has 4"):
+        run_outputs("MatMulBnb4", x, weights[0], normal(4), **options)
+
+    # Without `transB`, ONNX Runtime's CPU kernel departs from the operator's documentation.
+    identity = positional_model("MatMulBnb4", (np.eye(7, dtype=np.float32), *weights), **options)
+    (matrix,), x = run_onnxruntime(*identity), normal(2, 11)
+    assert_same(run_outputs("MatMulBnb4", x, *weights, transB=0, **options), [x @ matrix.T])
 
 
 def test_empty_weights_leave_the_bias():

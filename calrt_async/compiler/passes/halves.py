@@ -34,6 +34,7 @@ COMPUTING = {
     conv.Conv, conv.ConvTranspose, matmul.MatMul, matmul.Gemm,
     recurrent.RNN, recurrent.GRU, recurrent.LSTM,
     block_quantization.MatMulNBits, block_quantization.GatherBlockQuantized,
+    block_quantization.MatMulBnb4,
     pooling.MaxPool, pooling.AveragePool, pooling.GlobalAveragePool, pooling.GlobalMaxPool,
     normalization.BatchNormalization, normalization.LayerNormalization,
     normalization.RMSNormalization, normalization.InstanceNormalization,

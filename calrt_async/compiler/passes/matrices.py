@@ -19,6 +19,7 @@ from calrt_async.ops.base import Operator
 from calrt_async.ops.block_quantization import (
     NIBBLES,
     GatherBlockQuantized,
+    MatMulBnb4,
     MatMulNBits,
     is_block_size,
     unpack_fields,
@@ -86,8 +87,10 @@ def multiply(edit: Editor, x: str, name: str) -> str:
 
 
 def multiply_blocks(edit: Editor, call: Call) -> str | None:
-    """MatMulNBits, or MatMul behind a DequantizeLinear that means the same."""
+    """MatMulNBits, MatMulBnb4, or MatMul behind a DequantizeLinear that works in blocks."""
     op, scope = call.op, edit.scope
+    if type(op) is MatMulBnb4:
+        return _multiply_decoded(edit, op, *call.inputs)
     if type(op) is MatMulNBits:
         key, blocks = (op, *call.inputs[1:4]), _of_product(scope, op, *call.inputs[1:])
     elif type(op) is MatMul and (w := edit.made_by(call.inputs[1], DequantizeLinear)):
@@ -101,6 +104,24 @@ def multiply_blocks(edit: Editor, call: Call) -> str | None:
         format = format._replace(arithmetic="rounded")
     y = edit.emit(PackedMatMul(weight_shape=blocks.shape, format=format), call.inputs[0], weights)
     return edit.emit(Add(), y, call.inputs[5]) if any(call.inputs[5:]) else y
+
+
+def _multiply_decoded(edit: Editor, op: MatMulBnb4, x: str, *names: str) -> str | None:
+    """No tile reads codes whose values are unevenly spaced."""
+    scope, given = edit.scope, _constants(edit.scope, *names)
+    if (
+        not given
+        or not scope.has_dtype(x, FLOAT32)
+        or not _accepts(op, np.empty(0, FLOAT32), *given)
+    ):
+        return None
+
+    def fill(out: np.ndarray) -> None:
+        packing.pack_reals(out, op.weights(*given).T, FLOATS)
+
+    packed = Packed(UINT8, FLOATS.nbytes(*op.weight_shape), given, fill, [packing.PACK])
+    weights = scope.derive((op, *names), lambda: packed)
+    return edit.emit(PackedMatMul(weight_shape=op.weight_shape), x, weights)
 
 
 class Tables:

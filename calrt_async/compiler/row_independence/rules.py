@@ -376,5 +376,6 @@ RULES: dict[str, Rule] = {name: rule for names, rule in _GROUPS for name in name
     "Trilu": along(lambda op, node: (-2, -1)),
     "Unsqueeze": _unsqueeze,
     "com.microsoft.GatherBlockQuantized": _gather_block_quantized,
+    "com.microsoft.MatMulBnb4": along(lambda op, node: [-1]),
     "com.microsoft.MatMulNBits": along(lambda op, node: [-1]),
 }

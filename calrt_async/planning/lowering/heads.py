@@ -18,6 +18,7 @@ from calrt_async.core.dtypes import FLOAT32, INT32
 from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError
 from calrt_async.kernels.cache import KernelName
+from calrt_async.kernels.formula import Role
 from calrt_async.ops.rotary import shape_in_heads
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.copies import padded, reshaped
@@ -88,30 +89,35 @@ def _pad_mask(builder: Builder, _op: PadMask, result: TensorType, mask: View, *_
     return padded(builder, mask, widths, hidden, range(mask.rank))
 
 
-def _zero_if_above() -> Fused:
+def _zero_between() -> Fused:
     composer = Composer()
-    given, bound, fill = map(composer.operand, range(3))
-    terms = composer.finish(apply("where", apply("float", given) > bound, 0, fill))
-    return Fused(terms, (INT32, FLOAT32, FLOAT32), ("tensor", "tensor", "scalar"), FLOAT32)
+    start, end, place, fill = map(composer.operand, range(4))
+    if_not_late = apply("where", apply("float", start) > place, fill, 0)
+    terms = composer.finish(apply("where", apply("float", end) > place, if_not_late, fill))
+    roles: tuple[Role, ...] = ("tensor", "tensor", "tensor", "scalar")
+    return Fused(terms, (INT32, INT32, FLOAT32, FLOAT32), roles, FLOAT32)
 
 
-_ZERO_IF_ABOVE = _zero_if_above()
+_ZERO_BETWEEN = _zero_between()
 
 
-@lowers(PaddingBias, kernels=lambda *_: [kernel_of(_ZERO_IF_ABOVE)])
+@lowers(PaddingBias, kernels=lambda *_: [kernel_of(_ZERO_BETWEEN)])
 def _padding_bias(
     builder: Builder, _op: PaddingBias, result: TensorType, mask: View, fill: View, *_: View
 ) -> View:
     rows, _heads, _queries, keys = result.shape
+    starts = builder.constant(np.zeros((), INT32))
+
+    def by_row(first: int) -> View:
+        return mask.narrowed(0, first, rows).view((rows, 1, 1, 1), (*mask.strides, 0, 0, 0))
+
     if mask.rank == 1:
-        given = mask.view((rows, 1, 1, 1), (*mask.strides, 0, 0, 0))
-        bound = builder.constant(array_from((keys,), _count, keys))
-    else:
-        given, bound = (
-            reshaped(builder, mask, result.shape),
-            builder.constant(np.zeros((), FLOAT32)),
-        )
-    return evaluate(builder, _ZERO_IF_ABOVE, (given, bound, fill), result.shape)
+        starts = by_row(rows) if mask.shape[0] == 2 * rows else starts
+        ends, places = by_row(0), builder.constant(array_from((keys,), _count, keys))
+    else:  # each mark is the end of a run that may hold its one key
+        ends = reshaped(builder, mask, result.shape)
+        places = builder.constant(np.zeros((), FLOAT32))
+    return evaluate(builder, _ZERO_BETWEEN, (starts, ends, places, fill), result.shape)
 
 
 def _count(keys: int) -> np.ndarray:
