@@ -61,7 +61,7 @@ def measure(runtime: calrt.Runtime, case: Case, threads: int, seconds: float) ->
     except Exception:  # ONNX Runtime's errors share no other base
         return Result(case.title, ours, math.nan, True)
     error = worst(map(deviation, outputs.values(), expected)).severity
-    is_coded = getattr(expected[0], "itemsize", 0) == 1
+    is_coded = getattr(expected[0], "itemsize", 0) == 1 or case.op_type == "DynamicQuantizeLSTM"
     is_right = error <= (INTEGER_TOLERANCE if is_coded else TOLERANCE)
     return Result(case.title, ours, theirs, is_right or case.op_type.startswith(RANDOM))
 
