@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 import attrs
 
 from calrt_async.compiler.draft import Call, Draft, Scope
+from calrt_async.compiler.host_order import host_calls_outermost
 from calrt_async.compiler.inference import static_among
 from calrt_async.compiler.internal_ops import KernelOnly
 from calrt_async.core.dtypes import STRING
@@ -96,7 +97,7 @@ class _Stager:
     def stage(self, draft: Draft) -> Staged:
         stages: list[Segment | HostCall] = []
         segment, made = Segment(), dict[str, Call]()
-        for call in draft.calls:
+        for call in host_calls_outermost(draft.calls, self._on_host):
             if self._admit(segment, made, call):
                 continue
             stages.append(segment)

@@ -2,6 +2,8 @@
 
 import ctypes
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import attrs
 import numpy as np
@@ -37,6 +39,21 @@ class TensorInfo:
     quantization: Quantization | None = None
     sequence: bool = False
     optional: bool = False
+    map_of: tuple[np.dtype, np.dtype] | None = attrs.field(default=None, kw_only=True, repr=False)
+    """For a map, which has no `dtype` or `shape`, the dtypes of its keys and of its values."""
+
+
+class Map(dict):
+    """A map at run time. Its keys and values are Python's own numbers and strings."""
+
+    __slots__ = ("key_dtype", "value_dtype")
+
+    def __init__(self, items: Iterable[Any], key_dtype: np.dtype, value_dtype: np.dtype) -> None:
+        super().__init__(items)
+        self.key_dtype, self.value_dtype = key_dtype, value_dtype
+
+    def copy(self) -> "Map":
+        return Map(self, self.key_dtype, self.value_dtype)
 
 
 @attrs.define(eq=False)

@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from operator import countOf
 from typing import Any
 
 import numpy as np
 from numpy import ndarray  # Python cannot cache a look-up in numpy, which has a `__getattr__`.
 
 from calrt_async.core import dtypes, limits
-from calrt_async.core.tensors import Dimension, Shape, TensorInfo
+from calrt_async.core.tensors import Dimension, Map, Shape, TensorInfo
 from calrt_async.errors import InputError, ModelError
 
 _FLOATS = dtypes.FLOATS | dtypes.NARROW_FLOATS
@@ -38,6 +39,8 @@ class InputChecker:
         for each in self._inputs:
             x = given[each.name]
             usual = type(x) is ndarray and x.dtype is each.dtype and x.shape == each.last_shape
+            if usual and each.takes_strings:
+                usual = type(x.item()) is str if x.size == 1 else _holds_only_str(x)
             values.append(x if usual and x.flags.carray else each.convert(x))
         return values
 
@@ -84,6 +87,8 @@ def describe(info: TensorInfo) -> str:
     words = ["optional"] if info.optional else []
     if info.sequence:
         words.append("sequence of")
+    if info.map_of is not None:
+        return " ".join([*words, "map from {} to {}".format(*map(_type_name, info.map_of))])
     words.append("any type" if info.dtype is None else _type_name(info.dtype))
     if info.shape is not None:
         words.append(f"[{', '.join('?' if size is None else str(size) for size in info.shape)}]")
@@ -91,14 +96,15 @@ def describe(info: TensorInfo) -> str:
 
 
 class _Input:
-    __slots__ = ("dtype", "info", "last_shape", "name")
+    __slots__ = ("dtype", "info", "last_shape", "name", "takes_strings")
 
     def __init__(self, info: TensorInfo) -> None:
         self.info = info
         self.name = info.name
         self.dtype = info.dtype
+        self.takes_strings = info.dtype is not None and info.dtype.hasobject
         self.last_shape: Shape | None = None
-        """An array of the right dtype and this shape needs no further look."""
+        """An array of the right dtype and this shape needs no further look, but at its strings."""
 
     def convert(self, given: Any) -> Any:
         if given is None:
@@ -109,13 +115,23 @@ class _Input:
             if not isinstance(given, list | tuple):
                 raise self._error(f"must be a list of arrays, not {type(given).__name__}")
             return [self._cast(self._as_array(element)) for element in given]
+        if self.info.map_of is not None:
+            return self._as_map(given, *self.info.map_of)
         x = self._as_array(given)
         if not fits(x.shape, self.info.shape):
             raise self._error(f"has shape {list(x.shape)}; expected {describe(self.info)}")
         x = self._cast(x)
-        if x.dtype != dtypes.STRING:
-            self.last_shape = x.shape
+        self.last_shape = x.shape
         return x
+
+    def _as_map(self, given: Any, key_dtype: np.dtype, value_dtype: np.dtype) -> Map:
+        if not isinstance(given, Mapping):
+            raise self._error(f"must be a dictionary, not {type(given).__name__}")
+        keys = _Input(TensorInfo(self.name, key_dtype, None)).convert(list(given))
+        values = _Input(TensorInfo(self.name, value_dtype, None)).convert(list(given.values()))
+        if keys.ndim != 1 or values.ndim != 1:
+            raise self._error("must have single numbers or strings as its keys and values")
+        return Map(zip(keys.tolist(), values.tolist(), strict=True), key_dtype, value_dtype)
 
     def _as_array(self, given: Any) -> np.ndarray:
         try:
@@ -151,6 +167,8 @@ class _Input:
         return y
 
     def _strings(self, x: np.ndarray) -> np.ndarray:
+        if x.dtype.hasobject and x.flags.carray and _holds_only_str(x):
+            return x
         texts = np.empty(x.size, object)
         for index, item in enumerate(x.flat):
             if not isinstance(item, str | bytes):
@@ -163,6 +181,10 @@ class _Input:
 
     def _error(self, fault: str) -> InputError:
         return InputError(f"input {self.name!r} {fault}")
+
+
+def _holds_only_str(x: np.ndarray) -> bool:
+    return countOf(map(type, x.ravel().tolist()), str) == x.size
 
 
 def _read_array(given: Any, dtype: type | None) -> np.ndarray:

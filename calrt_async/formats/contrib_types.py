@@ -87,6 +87,14 @@ def _multi_head_attention(x: _Inputs, attributes: Mapping[str, int]) -> list[Ten
     ]
 
 
+def _tokenizer(x: _Inputs, _: Mapping[str, int]) -> list[TensorInfo]:
+    return [_tensor(np.dtype(object), x[0].shape and (*x[0].shape, None))]
+
+
+def _murmur_hash(x: _Inputs, attributes: Mapping[str, int]) -> list[TensorInfo]:
+    return [_tensor(np.dtype(np.uint32 if attributes.get("positive", 1) else np.int32), x[0].shape)]
+
+
 def _tensor(dtype: np.dtype | None, shape: _Shape | None) -> TensorInfo:
     return TensorInfo("", dtype, shape)
 
@@ -109,5 +117,7 @@ _RULES: Final[dict[tuple[str, str], _Rule]] = {
     (CONTRIB_DOMAIN, "MatMulBnb4"): _block_product,
     (CONTRIB_DOMAIN, "MatMulNBits"): _block_product,
     (CONTRIB_DOMAIN, "MultiHeadAttention"): _multi_head_attention,
+    (CONTRIB_DOMAIN, "MurmurHash3"): _murmur_hash,
     (CONTRIB_DOMAIN, "RotaryEmbedding"): _like_first,
+    (CONTRIB_DOMAIN, "Tokenizer"): _tokenizer,
 }

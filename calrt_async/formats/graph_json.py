@@ -179,7 +179,8 @@ def _integer(value: Any) -> int:
 def _encode_type(info: TensorInfo) -> dict[str, Any]:
     dtype = None if info.dtype is None else _DTYPE_NAMES[info.dtype]
     flags = {flag: True for flag in ("sequence", "optional") if getattr(info, flag)}
-    return {"name": info.name, "dtype": dtype, "shape": info.shape, **flags}
+    entries = {"map": [_DTYPE_NAMES[each] for each in info.map_of]} if info.map_of else {}
+    return {"name": info.name, "dtype": dtype, "shape": info.shape, **flags, **entries}
 
 
 def _decode_type(encoded: Any) -> TensorInfo:
@@ -189,12 +190,17 @@ def _decode_type(encoded: Any) -> TensorInfo:
         sizes = [extent for extent in shape if extent is not None and type(extent) is not str]
         if len(shape) > MAX_RANK or any(_integer(extent) < 0 for extent in sizes):
             raise ValueError("a type has an impossible shape")
+    map_of = None
+    if "map" in encoded:
+        key, value = expect(list, encoded["map"])
+        map_of = _DTYPES[key], _DTYPES[value]
     return TensorInfo(
         expect(str, encoded["name"]),
         None if dtype is None else _DTYPES[dtype],
         shape,
         sequence=expect(bool, encoded.get("sequence", False)),
         optional=expect(bool, encoded.get("optional", False)),
+        map_of=map_of,
     )
 
 

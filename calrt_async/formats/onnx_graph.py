@@ -12,7 +12,7 @@ from onnx import AttributeProto
 from calrt_async.core.graph import Graph, Node
 from calrt_async.core.tensors import TensorInfo
 from calrt_async.errors import ModelError, UnsupportedError
-from calrt_async.formats import contrib_types, control_flow_types
+from calrt_async.formats import contrib_types, control_flow_types, ml_types
 from calrt_async.formats.onnx_contrib import contrib_function
 from calrt_async.formats.onnx_functions import (
     LocalFunctions,
@@ -173,6 +173,8 @@ class GraphReader:
             inferred = contrib_types.output_types(node, self._types)
             for name, info in zip(outputs, inferred, strict=False):
                 self._record_type(name, info)
+        elif domain == ml_types.ML_DOMAIN and outputs:
+            self._record_type(outputs[0], ml_types.first_output(node, self._types))
         elif (domain, op_type) == ("", "Shape") and input_types is not None:
             self._record_static_shape(node)
 
@@ -319,5 +321,5 @@ class GraphReader:
         self._types[name] = TensorInfo(name, value.dtype, value.shape)
 
     def _record_type(self, name: str, info: TensorInfo | None) -> None:
-        if name and info is not None and info.dtype is not None:
+        if name and info is not None and (info.dtype is not None or info.map_of):
             self._types[name] = info if info.name == name else attrs.evolve(info, name=name)

@@ -122,7 +122,7 @@ class Inference:
         for name in node.input:
             x, value = types.get(name), values.get(name)
             content = None if value is None else (value.shape, value.tobytes())
-            question.append(x and (x.dtype, x.shape, x.sequence, x.optional, content))
+            question.append(x and (x.dtype, x.shape, x.sequence, x.optional, x.map_of, content))
         if (key := tuple(question)) not in self._answers:
             self._answers[key] = schema.infer(node, types, values)
         return self._answers[key]
@@ -141,6 +141,8 @@ def find_schema(domain: str, op_type: str, opset: int) -> Schema | None:
 
 
 def _type_proto(info: TensorInfo) -> onnx.TypeProto:
+    if info.map_of:
+        return write_type(info)
     shape = info.shape
     # Given a shape tensor's length, inference makes a result of that rank, however large.
     if shape and len(shape) == 1 and isinstance(shape[0], int) and shape[0] > _SHORT:

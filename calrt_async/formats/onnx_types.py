@@ -34,6 +34,9 @@ def read_type(name: str, proto: onnx.TypeProto) -> TensorInfo:
     sequence = proto.HasField("sequence_type")
     if sequence:
         proto = proto.sequence_type.elem_type
+    elif (value := proto.map_type.value_type.tensor_type.elem_type) and proto.map_type.key_type:
+        map_of = read_dtype(proto.map_type.key_type), read_dtype(value)
+        return TensorInfo(name, None, None, optional=optional, map_of=map_of)
     tensor = proto.tensor_type
     dtype = read_dtype(tensor.elem_type) if tensor.elem_type else None
     shape = None
@@ -49,6 +52,9 @@ def write_type(info: TensorInfo) -> onnx.TypeProto:
     proto = onnx.TypeProto()
     if info.dtype is not None:
         proto = helper.make_tensor_type_proto(ONNX_NUMBERS[info.dtype], info.shape)
+    elif info.map_of is not None:
+        key, value = (ONNX_NUMBERS[dtype] for dtype in info.map_of)
+        proto = helper.make_map_type_proto(key, helper.make_tensor_type_proto(value, ()))
     if info.sequence:
         proto = helper.make_sequence_type_proto(proto)
     if info.optional:

@@ -40,6 +40,7 @@ _COMMON_FAMILIES = (
     "shapes",
     "slicing",
     "softmax",
+    "tokens",
     "views",
 )
 

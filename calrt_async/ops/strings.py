@@ -1,6 +1,7 @@
 """Text. A string tensor is an array of `str` objects."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Final
 
 import attrs
@@ -12,7 +13,7 @@ from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import require_choice, require_dtype, require_rank
-from calrt_async.ops.extras import import_extra
+from calrt_async.ops.patterns import compile_re2
 
 _CASES: Final[dict[str, Callable[[str], str]]] = {
     "NONE": str,
@@ -74,30 +75,29 @@ class StringNormalizer(Operator):
         _require_strings(x)
         if x.ndim == 0 or x.shape[:-1] not in ((), (1,)):
             raise ModelError(f"the input has shape {list(x.shape)}; expected [C] or [1, C]")
-        compared = _CASES["NONE" if self.is_case_sensitive else "LOWER"]
-        unwanted = set(map(compared, self.stopwords))
-        change = _CASES[self.case_change_action]
-        kept = [change(word) for word in x.flat if compared(word) not in unwanted]
+        words = x.ravel().tolist()
+        if unwanted := self._unwanted:
+            words = [word for word in words if self._compared(word) not in unwanted]
+        kept = list(map(_CASES[self.case_change_action], words))
         return np.array(kept or [""], object, ndmin=x.ndim)
+
+    @cached_property
+    def _unwanted(self) -> set[str]:
+        return set(map(self._compared, self.stopwords))
+
+    def _compared(self, word: str) -> str:
+        return word if self.is_case_sensitive else word.lower()
 
 
 @operator("RegexFullMatch", since=20)
 @attrs.frozen(kw_only=True)
 class RegexFullMatch(Operator):
-    """Uses RE2, as specified. Python's own engine can backtrack for ever, holding the GIL."""
-
     pattern: str = ""
     _expression: Any = attrs.field(init=False, eq=False)
 
     @_expression.default
     def _compile(self) -> Any:
-        re2 = import_extra("re2")
-        options = re2.Options()
-        options.log_errors = False
-        try:
-            return re2.compile(self.pattern, options)
-        except re2.error as error:
-            raise ModelError(f"{self.pattern!r} is not an RE2 pattern: {error}") from error
+        return compile_re2(self.pattern)
 
     def compute(self, x: np.ndarray) -> np.ndarray:
         _require_strings(x)
@@ -132,24 +132,41 @@ class TfIdfVectorizer(Operator):
             raise ModelError(f"ngram_indexes must give a column to each of {len(grams)} n-grams")
         return dict(zip(grams, self.ngram_indexes, strict=True))
 
-    def infer_types(self, x: TensorType) -> tuple[TensorType, ...]:
+    def __attrs_post_init__(self) -> None:
         require_choice("mode", self.mode, ("TF", "IDF", "TFIDF"))
-        require_dtype(x, frozenset({dtypes.STRING}) if self.pool_strings else dtypes.INDICES)
-        require_rank(x, 1, 2)
+        check_size((self.width,), 4)
         if len(self.weights) not in (0, len(self.ngram_indexes)):
             raise ModelError(f"expected {len(self.ngram_indexes)} weights")
-        return (TensorType(dtypes.FLOAT32, (*x.shape[:-1], max(self.ngram_indexes) + 1)),)
+
+    @cached_property
+    def width(self) -> int:
+        return max(self.ngram_indexes) + 1
+
+    def counted_grams(self) -> dict[tuple, int]:
+        """The column of each n-gram whose length is asked for."""
+        lengths = range(self.min_gram_length, self.max_gram_length + 1)
+        return {gram: column for gram, column in self._columns.items() if len(gram) in lengths}
+
+    def column_weights(self) -> np.ndarray:
+        weights = np.ones(self.width, np.float32)
+        weights[list(self.ngram_indexes)] = self.weights
+        return weights
+
+    def infer_types(self, x: TensorType) -> tuple[TensorType, ...]:
+        require_dtype(x, frozenset({dtypes.STRING}) if self.pool_strings else dtypes.INDICES)
+        require_rank(x, 1, 2)
+        return (TensorType(dtypes.FLOAT32, (*x.shape[:-1], self.width)),)
 
     def compute(self, x: np.ndarray) -> np.ndarray:
         rows = np.atleast_2d(x).tolist()
-        counts = np.zeros((len(rows), max(self.ngram_indexes) + 1), np.float32)
+        counts = np.zeros((len(rows), self.width), np.float32)
         for row, tokens in zip(counts, rows, strict=True):
             np.add.at(row, self._find_columns(tokens), 1)
         if self.mode == "IDF":
             counts = np.minimum(counts, 1)
         if self.mode != "TF" and self.weights:
-            counts[:, self.ngram_indexes] *= np.array(self.weights, np.float32)
-        return counts.reshape(*x.shape[:-1], counts.shape[1])
+            counts *= self.column_weights()
+        return counts.reshape(*x.shape[:-1], self.width)
 
     def _find_columns(self, tokens: list[Any]) -> list[int]:
         found = []
@@ -164,4 +181,5 @@ class TfIdfVectorizer(Operator):
 
 def _require_strings(*inputs: np.ndarray) -> None:
     for x in inputs:
-        require_dtype(TensorType.of(x), frozenset({dtypes.STRING}))
+        if x.dtype is not dtypes.STRING:
+            require_dtype(TensorType.of(x), frozenset({dtypes.STRING}))

@@ -87,7 +87,7 @@ class Groundwork:
             names = call.inputs
             if type(call.op) is Fused:  # It needs no values, and layers differ in their scales.
                 names = [n + _STORED if n + _STORED in self.layouts else n for n in names]
-            self.prepared[call] = kinds.setdefault(key, len(kinds)), _picker(*names)
+            self.prepared[call] = kinds.setdefault(key, len(kinds)), picker(*names)
 
 
 class PlanWalk(Walk):
@@ -156,7 +156,7 @@ class PlanWalk(Walk):
             raise self.blame(str(error)) from error
 
 
-def _picker(*names: str) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+def picker(*names: Any) -> Callable[[Any], tuple[Any, ...]]:
     """Picks a tuple out of a table. `itemgetter` is quickest, but makes one only of several."""
     if len(names) > 1:
         return itemgetter(*names)

@@ -10,7 +10,7 @@ from tests.support.differential import assert_node_agrees, normal, positional_mo
 ML = {"domain": "ai.onnx.ml"}
 ROWS = np.round(normal(30, 4), 1)
 MODES = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ"]
-TRANSFORMS = st.sampled_from(["NONE", "SOFTMAX", "LOGISTIC"])
+TRANSFORMS = st.sampled_from(["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"])
 SEEDS = st.integers(0, 99)
 
 
@@ -136,11 +136,47 @@ GAPS = np.where(ROWS > 1, np.nan, ROWS)
         ("OneHotEncoder", [WORDS], {"cats_strings": ["a", "b"]}),
         ("OneHotEncoder", [[3, 9, 1]], {"cats_int64s": [1, 3]}),
         ("CategoryMapper", [WORDS], {"cats_strings": ["a", "b"], "cats_int64s": [4, 6]}),
+        ("LabelEncoder", [WORDS], {"classes_strings": ["a", "b"]}),
+        ("LabelEncoder", [[1, 5, -1]], {"classes_strings": ["a", "b"]}),
+        ("ArrayFeatureExtractor", [ROWS, [3, 0]], {}),
+        ("Binarizer", [ROWS], {"threshold": 0.5}),
+        ("Imputer", [ROWS], {"imputed_value_floats": [1.0, 2, 3, 4], "replaced_value_float": 0.5}),
+        ("Normalizer", [ROWS * (ROWS[:, :1] > 0)], {"norm": "L2"}),
+        ("FeatureVectorizer", [ROWS, normal(30, 5)], {"inputdimensions": [4, 5]}),
         ("CategoryMapper", [[6, 5]], {"cats_strings": ["a", "b"], "cats_int64s": [4, 6]}),
     ],
 )
 def test_feature_steps(op_type, inputs, attributes):
     assert_node_agrees(op_type, *inputs, **attributes, **ML)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "x", "attributes"),
+    [
+        ("Scaler", ROWS[:, :1], {"offset": [1.0, 2.0], "scale": [1.0, 2.0]}),
+        ("Imputer", ROWS[:, :1], {"imputed_value_floats": [1.0, 2.0]}),
+        ("Normalizer", ROWS[None], {}),
+        ("LinearRegressor", ROWS[None], {"coefficients": [1.0] * 4}),
+    ],
+)
+def test_features_that_would_broadcast_are_refused(op_type, x, attributes):
+    with pytest.raises(ModelError, match=r"do not fit|rank"):
+        run_outputs(op_type, x, **attributes, **ML)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int64, np.int32])
+def test_models_take_other_numbers_and_single_rows(dtype):
+    x, labels = (3 * ROWS).astype(dtype), {"classlabels_int64s": [5, 7, 9], "outputs": 2}
+    options = forest(0, "class", 3) | labels | ML
+    assert_node_agrees("TreeEnsembleClassifier", x, **options)
+    table, row = (run_outputs("TreeEnsembleClassifier", rows, **options)[1] for rows in (x, x[0]))
+    np.testing.assert_array_equal(row, table[:1], strict=True)
+
+
+def test_probit():
+    options = {"coefficients": [1.0], "post_transform": "PROBIT", **ML}
+    (y,) = run_outputs("LinearRegressor", np.float32([[0.5], [0.975]]), **options)
+    np.testing.assert_allclose(y, [[0], [1.959964]], atol=1e-5)
 
 
 def test_unknown_category():

@@ -6,6 +6,7 @@ from calrt_async.compiler import watching
 from calrt_async.compiler.draft import Draft, Rule
 from calrt_async.compiler.passes import (
     attention_operators,
+    classic,
     cleanup,
     decompose,
     divisions,
@@ -40,6 +41,7 @@ def optimise(draft: Draft, disable: Collection[str]) -> None:
     )
     draft.scope.watched = watching.find_watched(draft)
     apply(
+        ("", classic.spell_out),
         ("halves", halves.Widener(halves.find_rounded(draft), packs="pack" not in disable)),
         ("", attention_operators.take_apart),
         ("integers", quantized.use_integer_products),

@@ -144,6 +144,19 @@ def loop(stop: Any, start: Any = 0, step: Any = 1) -> Iterator[Value]:
         yield Value(index)
 
 
+def loop_while(test: Callable[[], Value]) -> Iterator[None]:
+    """Emit the body of `for _ in loop_while(test)` once, to run for as long as `test()` holds."""
+    code = builder()
+    head, body, end = (code.append_basic_block() for _ in range(3))
+    code.branch(head)
+    code.position_at_end(head)
+    code.cbranch(test().ir, body, end)
+    code.position_at_end(body)
+    yield
+    code.branch(head)
+    code.position_at_end(end)
+
+
 def vectors(count: Value) -> Iterator[tuple[Value, Value | None]]:
     """Cover `count` elements: an index and no mask for whole vectors, then the masked rest."""
     whole = count & -LANES

@@ -1,8 +1,9 @@
 """Decision trees as flat arrays, walked for all rows and trees at once."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Final
+from itertools import islice
+from typing import Final, NamedTuple
 
 import attrs
 import numpy as np
@@ -27,6 +28,12 @@ _UFUNCS: Final = tuple(COMPARISONS.values())
 _CHUNK_ELEMENTS: Final = 1 << 18
 
 
+class Votes(NamedTuple):
+    leaves: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray
+
+
 @attrs.frozen(kw_only=True, eq=False)
 class Forest:
     """A position of 0 or more is a branch; leaf `i` has position `~i`."""
@@ -38,7 +45,9 @@ class Forest:
     thresholds: np.ndarray
     missing_holds: np.ndarray  # whether NaN passes the test
     members: Mapping[int, np.ndarray] = attrs.field(factory=dict)
-    votes: np.ndarray  # [leaves, targets], from `vote_table`
+    leaves: int
+    targets: int
+    votes: Votes
     aggregate: str
 
     def __attrs_post_init__(self) -> None:
@@ -48,14 +57,29 @@ class Forest:
         if not self._used_modes <= set(range(MEMBERSHIP + 1)):
             raise ModelError("a branch has an unknown mode")
         for positions in (self.roots, self.children):
-            if ((positions < -len(self.votes)) | (positions >= len(self.features))).any():
+            if ((positions < -self.leaves) | (positions >= len(self.features))).any():
                 raise ModelError("a tree refers to a node that does not exist")
-        level = self.roots
-        for _ in range(MAX_DEPTH + 1):
-            level = np.unique(self.children[:, level[level >= 0]])
-            if not level.size:
-                return
-        raise ModelError(f"a tree has a cycle, or is more than {MAX_DEPTH} deep")
+        if any(True for _ in islice(levels(self.roots, self.children), MAX_DEPTH, None)):
+            raise ModelError(f"a tree has a cycle, or is more than {MAX_DEPTH} deep")
+        if len({len(each) for each in self.votes}) > 1:
+            raise ModelError("the lists that describe the leaves differ in length")
+        check_size((max(self.targets, 0),), 8)
+        targets = self.votes.targets
+        if self.targets < 1 or ((targets < 0) | (targets >= self.targets)).any():
+            raise ModelError(f"a leaf votes for a target that is not one of the {self.targets}")
+
+    def tally(self, size: int, places: np.ndarray) -> np.ndarray:
+        """A table with each vote in its place. Elsewhere it has what the aggregate passes over."""
+        table = np.full(size, np.nan if self.aggregate in ("MIN", "MAX") else 0.0)
+        table[places] = 0
+        np.add.at(table, places, self.votes.weights.astype(np.float64))
+        return table
+
+    @cached_property
+    def _vote_table(self) -> np.ndarray:
+        check_size(shape := (self.leaves, self.targets), 8)
+        places = self.votes.leaves * self.targets + self.votes.targets
+        return self.tally(self.leaves * self.targets, places).reshape(shape)
 
     @cached_property
     def _used_modes(self) -> set[int]:
@@ -68,14 +92,12 @@ class Forest:
     def scores(self, x: np.ndarray) -> np.ndarray:
         """A row of targets for each row of features."""
         rows = np.atleast_2d(x)
-        scores = np.empty((len(rows), self.votes.shape[1]))
-        step = max(_CHUNK_ELEMENTS // (len(self.roots) * self.votes.shape[1]), 1)
+        scores = np.empty((len(rows), self.targets))
+        step = max(_CHUNK_ELEMENTS // (len(self.roots) * self.targets), 1)
         combine = {"MIN": np.fmin, "MAX": np.fmax}.get(self.aggregate, np.add)
         for start in range(0, len(rows), step):
-            votes = self.votes[self._leaves(rows[start : start + step])]
-            scores[start : start + step] = combine.reduce(
-                np.nan_to_num(votes) if combine is np.add else votes, axis=1
-            )
+            votes = self._vote_table[self._leaves(rows[start : start + step])]
+            scores[start : start + step] = combine.reduce(votes, axis=1)
         return np.nan_to_num(scores) / (len(self.roots) if self.aggregate == "AVERAGE" else 1)
 
     def _leaves(self, rows: np.ndarray) -> np.ndarray:
@@ -99,16 +121,9 @@ class Forest:
         return holds
 
 
-def vote_table(
-    shape: tuple[int, int], leaves: np.ndarray, targets: np.ndarray, weights: np.ndarray
-) -> np.ndarray:
-    """Each leaf's weight for each target, or NaN where it has none."""
-    if not len(leaves) == len(targets) == len(weights):
-        raise ModelError("the lists that describe the leaves differ in length")
-    if shape[1] < 1 or ((targets < 0) | (targets >= shape[1])).any():
-        raise ModelError(f"a leaf votes for a target that is not one of the {shape[1]}")
-    check_size(shape, 8)
-    table = np.full(shape, np.nan)
-    table[leaves, targets] = 0
-    np.add.at(table, (leaves, targets), weights)
-    return table
+def levels(roots: np.ndarray, children: np.ndarray) -> Iterator[np.ndarray]:
+    """The branches at each depth in turn. It never ends if they form a cycle."""
+    level = roots
+    while (level := np.unique(level[level >= 0])).size:
+        yield level
+        level = children[:, level]

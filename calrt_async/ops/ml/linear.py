@@ -71,12 +71,16 @@ class LinearClassifier(_Linear):
     multi_class: int = 0
 
     @cached_property
-    def _labels(self) -> np.ndarray:
+    def labels(self) -> np.ndarray:
         return label_array(self.classlabels_strings, self.classlabels_ints)
 
+    @property
+    def possible_columns(self) -> tuple[int, ...]:
+        return (2, 1) if len(self.labels) == 2 else (len(self.labels),)
+
     def infer_types(self, x: TensorType) -> tuple[TensorType, ...]:
-        self._check_columns(x, (2, 1) if len(self._labels) == 2 else (len(self._labels),))
-        return classifier_types(x, self._labels)
+        self._check_columns(x, self.possible_columns)
+        return classifier_types(x, self.labels)
 
     def compute(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
-        return classify(self._scores(x), self._labels, self.post_transform)
+        return classify(self._scores(x), self.labels, self.post_transform)

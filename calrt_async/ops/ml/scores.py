@@ -9,6 +9,7 @@ import numpy as np
 from calrt_async.core import dtypes
 from calrt_async.core.tensors import TensorType
 from calrt_async.errors import ModelError
+from calrt_async.ops.base import Operator
 from calrt_async.ops.checks import require_dtype, require_rank
 
 
@@ -29,6 +30,16 @@ TRANSFORMS: Final[dict[str, Callable[[np.ndarray], np.ndarray]]] = {
     "PROBIT": np.vectorize(_probit, otypes=[np.float64]),
 }
 """The values of `post_transform`, in the order of their numbers."""
+
+
+class Probit(Operator):
+    """The one transform that no standard operator spells."""
+
+    def infer_types(self, scores: TensorType) -> tuple[TensorType, ...]:
+        return (TensorType(scores.dtype, scores.shape),)
+
+    def compute(self, scores: np.ndarray) -> np.ndarray:
+        return TRANSFORMS["PROBIT"](scores).astype(scores.dtype)
 
 
 def count_rows(x: TensorType) -> int:

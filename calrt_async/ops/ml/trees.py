@@ -12,7 +12,7 @@ from calrt_async.errors import ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import require_choice
 from calrt_async.ops.ml import DOMAIN
-from calrt_async.ops.ml.forest import AGGREGATES, COMPARISONS, MEMBERSHIP, Forest, vote_table
+from calrt_async.ops.ml.forest import AGGREGATES, COMPARISONS, MEMBERSHIP, Forest, Votes
 from calrt_async.ops.ml.scores import (
     TRANSFORMS,
     classifier_types,
@@ -32,10 +32,10 @@ class _Trees(Operator):
     nodes_truenodeids: Integers
 
     def __attrs_post_init__(self) -> None:
-        self._forest  # noqa: B018 (builds it, so that damaged trees are refused at load)
+        self.forest  # noqa: B018 (builds it, so that damaged trees are refused at load)
 
     @cached_property
-    def _forest(self) -> Forest:
+    def forest(self) -> Forest:
         return self._read_forest()
 
     def _read_forest(self) -> Forest:
@@ -43,7 +43,7 @@ class _Trees(Operator):
 
     def check(self, x: TensorType) -> None:
         count_rows(x)
-        self._forest.require_features(x.shape[-1])
+        self.forest.require_features(x.shape[-1])
 
     def _missing_holds(self) -> np.ndarray:
         return np.array(
@@ -79,7 +79,6 @@ class TreeEnsemble(_Trees):
         self._require_one_a_node(modes, splits, self.nodes_falseleafs, self.nodes_trueleafs)
         children = np.array([self.nodes_falsenodeids, self.nodes_truenodeids], np.intp)
         targets = np.array(self.leaf_targetids, np.intp)
-        shape, leaves = (len(targets), self.n_targets), np.arange(len(targets))
         return Forest(
             roots=np.array(self.tree_roots, np.intp),
             children=np.where([self.nodes_falseleafs, self.nodes_trueleafs], ~children, children),
@@ -88,7 +87,9 @@ class TreeEnsemble(_Trees):
             thresholds=splits,
             missing_holds=self._missing_holds(),
             members=self._members(np.flatnonzero(modes == MEMBERSHIP).tolist()),
-            votes=vote_table(shape, leaves, targets, self.leaf_weights.ravel()),
+            leaves=len(targets),
+            targets=self.n_targets,
+            votes=Votes(np.arange(len(targets)), targets, self.leaf_weights.ravel()),
             aggregate=AGGREGATES[self.aggregate_function],
         )
 
@@ -106,7 +107,7 @@ class TreeEnsemble(_Trees):
 
     def compute(self, x: np.ndarray) -> np.ndarray:
         transform = list(TRANSFORMS.values())[self.post_transform]
-        return transform(self._forest.scores(x)).astype(x.dtype)
+        return transform(self.forest.scores(x)).astype(x.dtype)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -133,8 +134,8 @@ class _NumberedTrees(_Trees):
         aggregate: str,
     ) -> Forest:
         require_choice("post_transform", self.post_transform, TRANSFORMS)
-        if len(self._base) not in (0, 1, columns):
-            raise ModelError(f"expected {columns} base values, not {len(self._base)}")
+        if len(self.base) not in (0, 1, columns):
+            raise ModelError(f"expected {columns} base values, not {len(self.base)}")
         trees, splits = self.nodes_treeids, _floats(self.nodes_values, self.nodes_values_as_tensor)
         self._require_one_a_node(trees, splits, self.nodes_nodeids, self.nodes_modes)
         numbers = {"LEAF": -1} | {name: number for number, name in enumerate(COMPARISONS)}
@@ -155,7 +156,6 @@ class _NumberedTrees(_Trees):
         if (leaves < 0).any():
             raise ModelError("a weight belongs to a node that is not a leaf")
         children = [find(trees, self.nodes_falsenodeids), find(trees, self.nodes_truenodeids)]
-        shape = (int(np.count_nonzero(~is_branch)), columns)
         return Forest(
             roots=positions[np.unique(trees, return_index=True)[1]],
             children=np.array(children)[:, is_branch],
@@ -163,16 +163,18 @@ class _NumberedTrees(_Trees):
             modes=modes[is_branch],
             thresholds=splits[is_branch],
             missing_holds=self._missing_holds()[is_branch],
-            votes=vote_table(shape, leaves, np.array(targets, np.intp), weights),
+            leaves=int(np.count_nonzero(~is_branch)),
+            targets=columns,
+            votes=Votes(leaves, np.array(targets, np.intp), weights),
             aggregate=aggregate,
         )
 
     @cached_property
-    def _base(self) -> np.ndarray:
+    def base(self) -> np.ndarray:
         return _floats(self.base_values, self.base_values_as_tensor)
 
     def _scores(self, x: np.ndarray) -> np.ndarray:
-        return self._forest.scores(x) + (self._base if self._base.size else 0)
+        return self.forest.scores(x) + (self.base if self.base.size else 0)
 
 
 @operator("TreeEnsembleRegressor", domain=DOMAIN)
@@ -214,40 +216,40 @@ class TreeEnsembleClassifier(_NumberedTrees):
     classlabels_strings: tuple[str, ...] = ()
 
     @cached_property
-    def _labels(self) -> np.ndarray:
+    def labels(self) -> np.ndarray:
         return label_array(self.classlabels_strings, self.classlabels_int64s)
 
     @cached_property
     def _has_one_score(self) -> bool:
-        return len(self._labels) == 2 and len(set(self.class_ids)) == 1
+        return len(self.labels) == 2 and len(set(self.class_ids)) == 1
 
     @cached_property
-    def _base(self) -> np.ndarray:
+    def base(self) -> np.ndarray:
         given = _floats(self.base_values, self.base_values_as_tensor)
         return given[-1:] if self._has_one_score else given
 
     @cached_property
-    def _scores_probability(self) -> bool:
+    def scores_probability(self) -> bool:
         """A forest's single score is a probability, where boosting's is a signed margin."""
         is_raw = self.post_transform == "NONE"
-        return self._has_one_score and is_raw and not (self._forest.votes < 0).any()
+        return self._has_one_score and is_raw and not (self.forest.votes.weights < 0).any()
 
     def _read_forest(self) -> Forest:
         voters = (self.class_treeids, self.class_nodeids)
         weights = _floats(self.class_weights, self.class_weights_as_tensor)
         if self._has_one_score:
             return self._assemble(voters, (0,) * len(self.class_ids), weights, 1, "SUM")
-        return self._assemble(voters, self.class_ids, weights, len(self._labels), "SUM")
+        return self._assemble(voters, self.class_ids, weights, len(self.labels), "SUM")
 
     def infer_types(self, x: TensorType) -> tuple[TensorType, ...]:
-        return classifier_types(x, self._labels)
+        return classifier_types(x, self.labels)
 
     def compute(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
         # Rounding first keeps a tied vote tied, though its weights are not exact fractions.
         scores = self._scores(x).astype(np.float32)
-        if self._scores_probability:
+        if self.scores_probability:
             scores = np.hstack([1 - scores, scores])
-        return classify(scores, self._labels, self.post_transform)
+        return classify(scores, self.labels, self.post_transform)
 
 
 def _floats(listed: tuple[float, ...], tensor: np.ndarray | None) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 # Importing a family is what enters its operators in `lookup.LOWERINGS`.
 from . import (  # noqa: F401
+    classic,
     convolution,
     einsum,
     heads,

@@ -1,0 +1,144 @@
+"""Linear models and tree ensembles: raw scores, and then their labels and transforms."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from calrt_async.compiler.classic_ops import Features, WalkForest
+from calrt_async.compiler.draft import Editor
+from calrt_async.compiler.passes.classic.forest_tables import lay_out
+from calrt_async.compiler.passes.classic.parts import Rules, converted, emit, look_up
+from calrt_async.core.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT64, NUMBERS
+from calrt_async.kernels.classic import NUMBER_TYPES
+from calrt_async.kernels.table import SCRATCH_BYTES
+from calrt_async.ops import elementwise as math
+from calrt_async.ops.activations import Sigmoid
+from calrt_async.ops.matmul import MatMul
+from calrt_async.ops.ml import linear, trees
+from calrt_async.ops.ml.scores import TRANSFORMS, Probit
+from calrt_async.ops.ml.tables import Table
+from calrt_async.ops.reductions import ArgMax
+from calrt_async.ops.softmax import Softmax
+from calrt_async.ops.views import Flatten
+
+_FLOAT64 = np.dtype(np.float64)
+
+
+def _rows(edit: Editor, x: str, width: int | None = None) -> str:
+    x = edit.emit(Features(width=width, are_rows=True), x, like=x)
+    return emit(edit, Flatten(axis=-1), x, dtype=edit.scope.dtype(x), shape=(None, width))
+
+
+def _transformed(edit: Editor, scores: str, transform: str) -> str:
+    if transform == "SOFTMAX_ZERO":
+        zero, lowest = (edit.scope.constant(x, edit.scope.dtype(scores)) for x in (0, -np.inf))
+        is_zero = edit.emit(math.Equal(), scores, zero, dtype=BOOL, like=scores)
+        scores = edit.emit(math.Where(), is_zero, lowest, scores, like=scores)
+    if transform == "NONE":
+        return scores
+    op = Sigmoid() if transform == "LOGISTIC" else Probit() if transform == "PROBIT" else Softmax()
+    return edit.emit(op, scores, like=scores)
+
+
+def _classify(
+    edit: Editor, scores: str, labels: np.ndarray, transform: str, *, is_probability: bool = False
+) -> Sequence[str]:
+    """As `scores.classify`."""
+    scope = edit.scope
+    if scope.shape(scores) == (None, 1) and len(labels) == 2:
+        signs = scope.constant([-1, 1], FLOAT32)
+        scores = emit(edit, math.Mul(), scores, signs, dtype=FLOAT32, shape=(None, 2))
+        if is_probability:
+            scores = edit.emit(math.Add(), scores, scope.constant([1, 0], FLOAT32), like=scores)
+    best = emit(edit, ArgMax(axis=1, keepdims=0), scores, dtype=INT64, shape=(None,))
+    places = np.arange(len(labels), dtype=INT64)
+    if not np.array_equal(labels, places):
+        best = look_up(edit, Table(places, labels, None), best)
+    return best, _transformed(edit, scores, transform)
+
+
+def _linear_scores(edit: Editor, op: Any, x: str, allowed: Sequence[int]) -> str | None:
+    """None leaves it to the operator, which also says what is wrong with a model."""
+    scope, count = edit.scope, len(op.coefficients)
+    declared = (scope.shape(x) or (None,))[-1]
+    fitting = [
+        columns
+        for columns in allowed
+        if count >= columns > 0 and not count % columns and len(op.intercepts) in (0, columns)
+        if not isinstance(declared, int) or declared * columns == count
+    ]
+    if len(fitting) != 1 or op.post_transform not in TRANSFORMS or not scope.has_dtype(x, *NUMBERS):
+        return None
+    weights = np.array(op.coefficients, FLOAT32).reshape(fitting[0], -1).T
+    x = _rows(edit, converted(edit, x, FLOAT32), len(weights))
+    y = emit(edit, MatMul(), x, scope.constant(weights), dtype=FLOAT32, shape=(None, fitting[0]))
+    if not op.intercepts:
+        return y
+    return edit.emit(math.Add(), y, scope.constant(op.intercepts, FLOAT32), like=y)
+
+
+def _linear_regressor(edit: Editor, op: linear.LinearRegressor, x: str) -> str | None:
+    scores = _linear_scores(edit, op, x, (op.targets,))
+    return scores and _transformed(edit, scores, op.post_transform)
+
+
+def _linear_classifier(edit: Editor, op: linear.LinearClassifier, x: str) -> Sequence[str] | None:
+    scores = _linear_scores(edit, op, x, op.possible_columns)
+    return scores and _classify(edit, scores, op.labels, op.post_transform)
+
+
+def _forest_scores(edit: Editor, op: Any, x: str, base: np.ndarray, result: np.dtype) -> str | None:
+    scope, forest = edit.scope, op.forest
+    if not scope.has_dtype(x, *NUMBERS):
+        return None
+    tables = lay_out(forest)
+    if 8 * (1 + len(tables.sources) + forest.targets) > SCRATCH_BYTES:
+        return None
+    if not scope.has_dtype(x, *NUMBER_TYPES):
+        x = converted(edit, x, FLOAT32 if scope.has_dtype(x, *HALVES) else _FLOAT64)
+    walk = WalkForest(
+        source=np.dtype(scope.dtype(x)),
+        result=result,
+        features=int(forest.features.max(initial=-1)) + 1,
+        combine={"MIN": "min", "MAX": "max"}.get(forest.aggregate, "sum"),
+        divisor=len(forest.roots) if forest.aggregate == "AVERAGE" else 1,
+        visits=tables.visits,
+    )
+    base = np.zeros(forest.targets) + (base if base.size else 0)
+    constants = map(
+        scope.constant, (base, tables.sources, tables.nodes, tables.groups, tables.votes)
+    )
+    return emit(edit, walk, _rows(edit, x), *constants, dtype=result, shape=(None, forest.targets))
+
+
+def _tree_regressor(edit: Editor, op: trees.TreeEnsembleRegressor, x: str) -> str | None:
+    scores = _forest_scores(edit, op, x, op.base, FLOAT32)
+    return scores and _transformed(edit, scores, op.post_transform)
+
+
+def _tree_classifier(
+    edit: Editor, op: trees.TreeEnsembleClassifier, x: str
+) -> Sequence[str] | None:
+    scores = _forest_scores(edit, op, x, op.base, FLOAT32)
+    return scores and _classify(
+        edit, scores, op.labels, op.post_transform, is_probability=op.scores_probability
+    )
+
+
+def _tree_ensemble(edit: Editor, op: trees.TreeEnsemble, x: str) -> str | None:
+    dtype = np.dtype(edit.scope.dtype(x))
+    if dtype not in FLOATS:
+        return None
+    scores = _forest_scores(edit, op, x, np.empty(0), FLOAT32 if dtype in HALVES else dtype)
+    transform = list(TRANSFORMS)[op.post_transform]
+    return scores and converted(edit, _transformed(edit, scores, transform), dtype)
+
+
+RULES: Rules = {
+    linear.LinearClassifier: _linear_classifier,
+    linear.LinearRegressor: _linear_regressor,
+    trees.TreeEnsemble: _tree_ensemble,
+    trees.TreeEnsembleClassifier: _tree_classifier,
+    trees.TreeEnsembleRegressor: _tree_regressor,
+}

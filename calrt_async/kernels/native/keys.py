@@ -1,0 +1,132 @@
+"""Numbers as integer keys: look-ups in a table, and n-grams in a trie."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from calrt_async.kernels.classic import NAN_KEY, NUMBER_TYPES, GramNode, GramsRecord
+from calrt_async.kernels.native import emit
+from calrt_async.kernels.native.emit import (
+    F32,
+    I32,
+    I64,
+    Value,
+    Variable,
+    constant,
+    either,
+    load,
+    load_word,
+    loop,
+    loop_while,
+    select,
+    store,
+    when,
+)
+from calrt_async.kernels.native.sweep import Block, block_function
+
+F64 = ir.DoubleType()
+_NODE_BYTES = 8 * len(GramNode._fields)
+
+read_grams = emit.reader(GramsRecord)
+
+
+def read_number(address: Value, source: int) -> Value:
+    """A float64 or an int64."""
+    match NUMBER_TYPES[source].name:
+        case "float32":
+            return load(address, kind=F32).convert("fpext", F64)
+        case "float64":
+            return load(address, kind=F64)
+        case "int32":
+            return load(address, kind=I32).convert("sext", I64)
+    return load_word(address)
+
+
+def order_key(x: Value) -> Value:
+    """As `order_keys`, for a float64 that is not NaN."""
+    bits = (x + 0.0).convert("bitcast", I64)
+    return bits ^ (bits >> 63 & NAN_KEY)
+
+
+def _search(first: Value, count: Value, stride: int, key: Value) -> Value:
+    """The address of the last of `count` rising words that is at most `key`, or of the first."""
+    found, left = Variable(first), Variable(count)
+    for _ in loop_while(lambda: left.value > 1):
+        half = left.value >> 1
+        middle = found.value + stride * half
+        found.value = select(load_word(middle) <= key, middle, found.value)
+        left.value -= half
+    return found.value
+
+
+def look_up() -> Any:
+    """Operands: output, numbers, their type, the keys, their count, the values, and strictness."""
+
+    def generate(block: Block) -> Value:
+        out, x = block.operands(2)
+        source, keys, count, values, is_strict = map(block.setting, range(2, 7))
+        fault, key, item = Variable(constant(0)), Variable(constant(0)), out.column_stride
+        for row in loop(block.rows):
+            for column in loop(block.columns):
+                for case in emit.switch(source, len(NUMBER_TYPES)):
+                    number = read_number(x.row(row) + column * x.column_stride, case)
+                    if number.is_float:
+                        number = select(number.equals(number), order_key(number), NAN_KEY)
+                    key.value = number
+                found = _search(keys, count, 8, key.value)
+                is_known = load_word(found).equals(key.value)
+                fault.value = select(is_known, fault.value, is_strict)
+                value = values + item * select(is_known, found - keys >> 3, count)
+                for wide in either(item.equals(8)):
+                    store(out.row(row) + item * column, load(value, kind=I64 if wide else I32))
+        return fault.value
+
+    return block_function(generate)
+
+
+def _node(address: Value) -> Any:
+    return GramNode._make(load_word(address, i) for i in range(len(GramNode._fields)))
+
+
+def _count_from(r: Any, counts: Value, tokens: Value, start: Value, gap: Value) -> None:
+    """Follow the trie from one token for as long as the tokens after it allow."""
+
+    def token(place: Value) -> Value:
+        return load(tokens + 4 * place, kind=I32).convert("sext", I64)
+
+    def count(node: Value) -> None:
+        column = _node(node).column
+        with when(column >= 0):
+            store(counts + 4 * column, load(counts + 4 * column, kind=F32) + 1.0)
+
+    with when(token(start) >= 0):
+        node, place = Variable(r.trie + _NODE_BYTES * token(start)), Variable(start + gap)
+        with when(gap.equals(1)):  # a single token skips nothing, and counts once
+            count(node.value)
+        for _ in loop_while(lambda: place.value < r.length):
+            first, wanted = _node(node.value).first_child, token(place.value)
+            children = _node(node.value + _NODE_BYTES).first_child - first
+            node.value = _search(r.trie + _NODE_BYTES * first, children, _NODE_BYTES, wanted)
+            for goes_on in either((children > 0) & _node(node.value).token.equals(wanted)):
+                if goes_on:
+                    count(node.value)
+                place.value = place.value + gap if goes_on else r.length
+
+
+@emit.inner
+def _count_rows(r: Any, first: Value, gap: Value) -> None:
+    for row in loop(emit.at_most(first + r.task_rows, r.rows), start=first):
+        counts = r.out + 4 * r.columns * row
+        with when(gap.equals(1)):
+            for index, mask in emit.vectors(r.columns):
+                store(counts + 4 * index, emit.floats(0), mask)
+        for start in loop(r.length):
+            _count_from(r, counts, r.tokens + 4 * r.length * row, start, gap)
+
+
+def count_grams() -> Any:
+    def kernel(record: int, task: int, scratch: int) -> int:
+        r = read_grams(record)
+        return _count_rows(r, task % r.tasks * r.task_rows, task // r.tasks + 1)
+
+    return kernel

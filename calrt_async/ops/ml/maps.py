@@ -1,0 +1,124 @@
+"""Operators between tensors and maps, which are dictionaries at run time."""
+
+from functools import cached_property
+from typing import Any, Final
+
+import attrs
+import numpy as np
+
+from calrt_async.core import dtypes
+from calrt_async.core.limits import check_size
+from calrt_async.core.tensors import Map
+from calrt_async.errors import InputError, ModelError
+from calrt_async.ops.base import Operator, operator
+from calrt_async.ops.cast import cast
+from calrt_async.ops.checks import require_at_least, require_choice
+from calrt_async.ops.ml import DOMAIN
+from calrt_async.ops.ml.scores import label_array
+
+_CASTS: Final[dict[str, np.dtype]] = {
+    "TO_FLOAT": dtypes.FLOAT32,
+    "TO_INT64": dtypes.INT64,
+    "TO_STRING": dtypes.STRING,
+}
+
+
+@operator("ZipMap", domain=DOMAIN)
+@attrs.frozen(kw_only=True)
+class ZipMap(Operator):
+    """Gives a dictionary from label to score for each row."""
+
+    dynamic = True
+
+    classlabels_int64s: tuple[int, ...] = ()
+    classlabels_strings: tuple[str, ...] = ()
+
+    def compute(self, scores: np.ndarray) -> list[dict[Any, float]]:
+        labels = self.classlabels_strings or self.classlabels_int64s
+        if scores.shape == (1, len(labels)):
+            return [dict(zip(labels, scores.tolist()[0]))]  # noqa: B905 (`strict` is slow to pass)
+        if scores.ndim > 2 or scores.shape[-1:] != (len(labels),):
+            raise ModelError(f"scores of shape {list(scores.shape)} have not {len(labels)} columns")
+        # Filling copies column by column takes half as long as zipping each row.
+        blank, scores = dict.fromkeys(labels, 0.0), np.atleast_2d(scores)
+        rows = [blank.copy() for _ in range(len(scores))]
+        for label, column in zip(labels, scores.T, strict=True):
+            for row, score in zip(rows, column.tolist(), strict=True):
+                row[label] = score
+        return rows
+
+
+@operator("DictVectorizer", domain=DOMAIN)
+@attrs.frozen(kw_only=True)
+class DictVectorizer(Operator):
+    """Gives one row. Keys outside the vocabulary are passed over, as scikit-learn does."""
+
+    dynamic = True
+
+    int64_vocabulary: tuple[int, ...] = ()
+    string_vocabulary: tuple[str, ...] = ()
+
+    @cached_property
+    def _vocabulary(self) -> np.ndarray:
+        return label_array(self.string_vocabulary, self.int64_vocabulary)
+
+    @cached_property
+    def _columns(self) -> dict[Any, list[int]]:
+        columns: dict[Any, list[int]] = {}
+        for column, key in enumerate(self._vocabulary.tolist()):
+            columns.setdefault(key, []).append(column)
+        return columns
+
+    def compute(self, x: Map) -> np.ndarray:
+        _require_map(x, self._vocabulary.dtype)
+        y, columns = _blank_row(len(self._vocabulary), x.value_dtype, ""), self._columns
+        for key, value in x.items():
+            for column in columns.get(key, ()):
+                y[0, column] = value
+        return y
+
+
+@operator("CastMap", domain=DOMAIN)
+@attrs.frozen(kw_only=True)
+class CastMap(Operator):
+    """Gives one row: the values in the order of their keys, or each in its key's column."""
+
+    dynamic = True
+
+    cast_to: str = "TO_FLOAT"
+    map_form: str = "DENSE"
+    max_map: int = 1
+
+    def __attrs_post_init__(self) -> None:
+        require_choice("cast_to", self.cast_to, _CASTS)
+        require_choice("map_form", self.map_form, ("DENSE", "SPARSE"))
+        if self.map_form == "SPARSE":
+            require_at_least("max_map", (self.max_map,), 1)
+            check_size((self.max_map,), 8)
+
+    def compute(self, x: Map) -> np.ndarray:
+        _require_map(x, dtypes.INT64)
+        keys, dtype = sorted(x), _CASTS[self.cast_to]
+        values = np.array([[x[key] for key in keys]], x.value_dtype)
+        if dtype.hasobject and not values.dtype.hasobject:  # with six decimals, unlike Cast
+            values = np.char.mod("%f", values).astype(object)
+        values = cast(values, dtype)
+        if self.map_form == "DENSE":
+            return values
+        if keys and keys[0] < 0:
+            raise InputError(f"key {keys[0]} is negative, and so has no column")
+        kept, y = (
+            [key for key in keys if key < self.max_map],
+            _blank_row(self.max_map, dtype, "0.f"),
+        )
+        y[:, kept] = values[:, : len(kept)]
+        return y
+
+
+def _blank_row(width: int, dtype: np.dtype, text: str) -> np.ndarray:
+    return np.full((1, width), text, dtype) if dtype.hasobject else np.zeros((1, width), dtype)
+
+
+def _require_map(x: Any, keys: np.dtype) -> None:
+    if type(x) is not Map or x.key_dtype != keys:
+        raise ModelError(f"the input must be a map from {'strings' if keys.hasobject else keys}")
