@@ -11,7 +11,7 @@ from calrt_async.devices.input_checks import InputChecker
 from calrt_async.devices.request import snapshot
 from calrt_async.errors import InputError
 from calrt_async.scheduler.future import Future, result_or_cancel
-from calrt_async.scheduler.loops import running_loop
+from calrt_async.scheduler.loops import HANDOVER_TIME, INLINE_TIME_PER_TURN, running_loop
 from calrt_async.scheduler.model_queues import ModelQueues
 from calrt_async.scheduler.queues import Job
 from calrt_async.scheduler.streams import map_in_order
@@ -27,12 +27,6 @@ if TYPE_CHECKING:
     from calrt_async.scheduler.outputs import Outputs
     from calrt_async.scheduler.stats import Stats
     from calrt_async.scheduler.steps import Stepper
-
-_INLINE_TIME_PER_TURN = 0.002
-"""Seconds of brief requests that one turn of an event loop runs itself; workers get the rest."""
-
-_HANDOVER_TIME = 30e-6
-"""About what it costs a loop to have a worker run a request. Only time past this counts."""
 
 
 class Model:
@@ -118,16 +112,16 @@ class Model:
             priority = finite_number("priority", priority)
         loop = running_loop()
         outputs = None
-        if loop.inline_time < _INLINE_TIME_PER_TURN:
+        if loop.inline_time < INLINE_TIME_PER_TURN:
             outputs = self._dispatcher.run_brief(self._queue, values)
         if outputs is None:
             return await self._dispatcher.submit(Job(self._queue, values, priority), wait=True)
         # The lesser of the last two times, since one alone may show only that we were preempted.
         before, self._last_compute = self._last_compute, outputs._compute
-        if before <= _HANDOVER_TIME:
+        if before <= HANDOVER_TIME:
             await loop.checkpoint()
             return outputs
-        excess = max(min(before, outputs._compute) - _HANDOVER_TIME, 0.0)
+        excess = max(min(before, outputs._compute) - HANDOVER_TIME, 0.0)
         loop.inline_time += excess
         try:
             await loop.checkpoint()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from calrt_async.core.arguments import finite_number
 from calrt_async.errors import ClosedError
-from calrt_async.scheduler.future import Future, result_or_cancel
+from calrt_async.scheduler.future import Future
 
 if TYPE_CHECKING:
     from calrt_async.scheduler.outputs import Outputs
@@ -19,16 +19,21 @@ if TYPE_CHECKING:
     from calrt_async.scheduler.steps import Stepper
 
 
-class _Turn(Future[None]):
-    """A place in a session's line. It settles when all before it have left."""
+class _Turn:
+    """A place in a session's line."""
 
-    __slots__ = ()
+    __slots__ = ("future",)
+    future: Future[None]
+    """Made only if it has to wait. It settles when all before it have left."""
 
 
 class _Wipe(_Turn):
     """One that drops the state, and leaves at once."""
 
     __slots__ = ()
+
+    def __init__(self) -> None:
+        self.future = Future()
 
 
 class Session:
@@ -61,8 +66,8 @@ class Session:
         turn = _Turn()
         try:
             if not self._join(turn):
-                await turn
-            return self._commit(await self._stepper.start(values, self._state, priority))
+                await turn.future
+            return self._commit(await self._stepper.run(values, self._state, priority))
         except BaseException as error:
             _forget_states(error)
             raise
@@ -79,11 +84,9 @@ class Session:
         turn, start = _Turn(), time.monotonic()
         try:
             if not self._join(turn):
-                turn.result(timeout)
+                turn.future.result(timeout)
                 timeout = timeout and timeout - (time.monotonic() - start)
-            return self._commit(
-                result_or_cancel(self._stepper.start(values, self._state, priority), timeout)
-            )
+            return self._commit(self._stepper.run_blocking(values, self._state, priority, timeout))
         except BaseException as error:
             _forget_states(error)
             raise
@@ -131,7 +134,7 @@ class Session:
         wipe = _Wipe()
         if self._join(wipe, closing=closing):
             self._leave(wipe)
-        return wipe
+        return wipe.future
 
     def _join(self, turn: _Turn, *, closing: bool = False) -> bool:
         """Whether it is this one's turn at once."""
@@ -139,6 +142,8 @@ class Session:
             if self._closed and not closing:
                 raise ClosedError("the session is closed")
             self._closed |= closing
+            if self._line:
+                turn.future = Future()
             self._line.append(turn)
             return len(self._line) == 1
 
@@ -147,7 +152,7 @@ class Session:
         while True:
             if type(turn) is _Wipe:
                 self._state = None
-                turn._succeed(None)
+                turn.future._succeed(None)
             with self._lock:
                 was_first = bool(line) and line[0] is turn
                 if was_first or turn in line:
@@ -156,7 +161,7 @@ class Session:
                     return
                 turn = line[0]
             if type(turn) is not _Wipe:
-                turn._succeed(None)
+                turn.future._succeed(None)
                 return
 
 

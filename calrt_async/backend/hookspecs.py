@@ -200,3 +200,14 @@ def calrt_step(
     they then come one by one. Without this hook the core carries the state through `calrt_infer`.
     """
     raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def calrt_step_brief(
+    configured: Any, steps: Sequence[Step]
+) -> Sequence[tuple[Sequence[Any], State]] | None:
+    """Is to `calrt_step` what `calrt_infer_brief` is to `calrt_infer`.
+
+    Each step after the first may add 0.03 ms, which is what it would cost to queue it.
+    """
+    raise NotImplementedError

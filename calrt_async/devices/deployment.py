@@ -115,6 +115,22 @@ class Deployment:
             return stepping.on_device(runner, request, steps)
         return stepping.on_host(self.infer, request, steps)
 
+    def step_brief(self, steps: Sequence[Step]) -> list[Reached] | None:
+        """The same as `infer_brief`, for a batch of steps."""
+        stepping = self._steppings.get(steps[0].carry)
+        if stepping is None or self._lock.locked():
+            return None
+        with self._lock:
+            runner, hook = self._runner, self.device.hooks.step_brief
+            if hook is None or type(runner) is not DevicePart:
+                return None
+            try:
+                results = hook(runner.configured, steps)
+                return None if results is None else stepping.checked(results, steps)
+            except CalrtError:
+                log.debug("brief steps on %s failed", self.device.name, exc_info=True)
+                return None
+
     def output_types(self, inputs: Sequence[TensorType]) -> Sequence[TensorType] | None:
         with self.device.in_use(), self._lock:
             return self._ready_locked().output_types(inputs)

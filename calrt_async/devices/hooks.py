@@ -40,6 +40,7 @@ class Hooks:
     activation_bytes: Hook | None
     infer_brief: Hook | None
     step: Hook | None
+    step_brief: Hook | None
     infer_wrappers: Sequence[pluggy.HookImpl] = ()
     """Those of `calrt_infer`, innermost first, for `around`."""
 
@@ -55,6 +56,8 @@ def bind_hooks(manager: pluggy.PluginManager, plugin: object, owner: str) -> Hoo
     if of_infer or (of_submit and bound["submit"]):
         bound["infer_brief"] = None  # A wrapper expects to see every request.
         bound["step"] = bound["step"] if of_step else None
+    if of_step or not bound["step"]:
+        bound["step_brief"] = None
     if of_infer and not of_submit and bound["infer"]:
         bound["submit"] = None  # One that knows only `calrt_infer` may expect to stay on a thread.
     return Hooks(**bound, infer_wrappers=of_infer)

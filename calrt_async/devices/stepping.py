@@ -41,7 +41,9 @@ class Stepping:
     def on_device(
         self, part: DevicePart, request: RunningRequest, steps: Sequence[Step]
     ) -> Pausing[list[Reached]]:
-        results = yield from part.step(request, steps)
+        return self.checked((yield from part.step(request, steps)), steps)
+
+    def checked(self, results: Any, steps: Sequence[Step]) -> list[Reached]:
         if not isinstance(results, list | tuple) or len(results) != len(steps):
             raise DeviceError(f"{self._device}: calrt_step must give one result for each step")
         # None stands for inputs whose types are not at hand, and which no output can share.

@@ -14,6 +14,7 @@ from calrt_async.kernels.team import Seat
 from calrt_async.planning.plan_walk import picker
 
 _BRIEF_NS = 200_000
+_HANDOVER_NS = 30_000  # what it would cost to queue one more request
 
 _spare_seats: list[Seat] = []
 """Shared, since a seat for each model would cost each its scratch memory."""
@@ -60,11 +61,11 @@ class BriefExecutor:
         if any(info.sequence or info.optional for info in program.inputs):
             self._stages = None
 
-    def run(self, inputs: Sequence[Any]) -> list[Any] | None:
+    def run(self, inputs: Sequence[Any], *, requests: int = 1) -> list[Any] | None:
         """Give fresh outputs, or None if the request is one for an `Executor`.
 
         So it is unless its plans are already made and it surely ends in about 0.2 ms, and also if
-        it fails: the `Executor` then says why.
+        it fails: the `Executor` then says why. A batch of `requests` may take a little longer.
         """
         if self._stages is None:
             return None
@@ -72,7 +73,7 @@ class BriefExecutor:
             seat = _spare_seats.pop()
         except IndexError:
             seat = Seat()
-        values, left = [*self._constants, *inputs], float(_BRIEF_NS)
+        values, left = [*self._constants, *inputs], _BRIEF_NS + (requests - 1.0) * _HANDOVER_NS
         try:
             for stage in self._stages:
                 if (left := stage(values, seat, left)) < 0:

@@ -17,6 +17,7 @@ from typing import Any
 
 from calrt_async.core.alarm import Alarm
 from calrt_async.core.interrupts import to_the_end
+from calrt_async.devices.open_device import OpenDevice
 from calrt_async.devices.request import Need, Pause, snapshot
 from calrt_async.errors import CalrtError, ClosedError, DeviceError, DeviceLostError, QueueFullError
 from calrt_async.scheduler import relay
@@ -90,10 +91,7 @@ class Dispatcher:
         It ends too soon to be cancelled or moved, so it needs no job, run or future.
         """
         deployment, model = queue.sole, queue.model
-        if deployment is None or queue.jobs or queue.closed or not self.workers.idle:
-            return None
-        device = deployment.device
-        if device.lost or device.suspensions or self.outcomes.trace is not None:
+        if deployment is None or not self.allows_brief(queue, deployment.device):
             return None
         start = time.perf_counter()
         values = deployment.infer_brief(inputs)
@@ -104,7 +102,13 @@ class Dispatcher:
         if len(model.uncounted) >= _COUNTED_AT_ONCE:
             with self.lock:
                 model.count_brief_requests()
-        return Outputs(values, device.name, 0.0, 0.0, seconds, None)
+        return Outputs(values, deployment.device.name, 0.0, 0.0, seconds, None)
+
+    def allows_brief(self, queue: Queue, device: OpenDevice) -> bool:
+        """Whether a request would start at once anyway, and need not be seen by a trace."""
+        if queue.jobs or queue.closed or not self.workers.idle:
+            return False
+        return not (device.lost or device.suspensions) and self.outcomes.trace is None
 
     def check_open(self, queue: Queue) -> None:
         if queue.closed:

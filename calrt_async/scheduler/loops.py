@@ -14,6 +14,12 @@ import sniffio
 
 from calrt_async.scheduler import relay
 
+INLINE_TIME_PER_TURN = 0.002
+"""Seconds of brief requests that one turn of an event loop runs itself; workers get the rest."""
+
+HANDOVER_TIME = 30e-6
+"""About what it costs a loop to have a worker run a request. Only time past this counts."""
+
 
 class _ThisThread(threading.local):
     loop: "EventLoop | None" = None

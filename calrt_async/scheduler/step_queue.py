@@ -73,7 +73,7 @@ class PinnedState(NamedTuple):
 class StepJob(Job):
     """Its one input is the `Step`."""
 
-    __slots__ = ("came_from", "is_prompt", "reached")
+    __slots__ = ("came_from", "is_followed", "is_prompt", "reached")
     reached: PinnedState
 
     def __init__(
@@ -84,6 +84,8 @@ class StepJob(Job):
         self.came_from = came_from
         self.is_prompt = True
         """Whether it followed its session's last step at once."""
+        self.is_followed = False
+        """Whether another is about to be submitted, which could share its batch."""
 
     def hand_over(self) -> PinnedState:
         """Give up the state that it reached, and the last, so that their holders can free them."""
@@ -97,9 +99,10 @@ class StepQueue(Queue):
         self, model: QueueOwner, slots: Slots, deployment: Deployment, options: QueueOptions
     ) -> None:
         super().__init__(model, {slots: deployment}, options)
-        self.slots, self._deployment = slots, deployment
+        self.slots, self.deployment = slots, deployment
         self.sole, self.gathers = None, True
         self._last = Cohort(0, perf_counter())
+        self._held_until = 0.0
         self._apart: set[Hashable] = set()
         """The keys of steps that turned out not to merge."""
 
@@ -108,13 +111,15 @@ class StepQueue(Queue):
         if job.came_from is not None:
             job.came_from.welcome(job)
             job.came_from = None
+        self._held_until = job.submitted + _PATIENCE if job.is_followed else 0.0
         if job.batch_key in self._apart:
             job.batch_key = None
         super().add(job)
 
     def batch_for(self, head: Job, running: Iterable[Job]) -> tuple[list[Job], float]:
         may_grow = head.batch_key is not None and len(self.jobs) < MAX_STEPS and not self.closed
-        if may_grow and (patience := self._last.time_left()) > 0:
+        patience = max(self._last.time_left(), self._held_until - perf_counter())
+        if may_grow and patience > 0:
             return [head], patience
         busy = {job.batch_key for job in running} - {None}
         waiting = islice(self.jobs, _LOOK_AHEAD)
@@ -130,7 +135,7 @@ class StepQueue(Queue):
         """The work of a run. Unlike the other methods, it is called without the lock."""
         started = perf_counter()
         try:
-            results = yield from self._deployment.step(request, [job.inputs[0] for job in jobs])
+            results = yield from self.deployment.step(request, [job.inputs[0] for job in jobs])
         except UnsupportedError as refusal:
             if len(jobs) > 1:
                 log.info("steps of %r run one by one: %r", self.model.name, str(refusal))

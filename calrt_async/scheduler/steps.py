@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from calrt_async.devices.input_checks import InputChecker
 from calrt_async.devices.request import snapshot
 from calrt_async.devices.state_inputs import find_state
 from calrt_async.kernels.pages import POSITIONS
+from calrt_async.scheduler.brief_steps import BriefSteps
+from calrt_async.scheduler.future import result_or_cancel
 from calrt_async.scheduler.step_queue import StepJob
 
 if TYPE_CHECKING:
@@ -44,12 +46,15 @@ class Stepper:
         self._check_plain = InputChecker(self._plain).check
         self._check_state = {x.info.name: InputChecker([x.info]).check for x in self._states}
         self._turns = itertools.count()
+        (first, *others) = model.stepping.values()
+        has_hook = first.deployment.device.hooks.step_brief is not None
+        self._brief = BriefSteps(dispatcher, first) if has_hook and not others else None
 
     def submit(
         self, inputs: Any, state: PinnedState | None, *, priority: float = 0
     ) -> Future[Outputs]:
         """Start a step from `state`, or with None from the start. This never blocks."""
-        return self.start(self.check(inputs), state, priority)
+        return self._start(*self._prepare(self.check(inputs), state), state, priority)
 
     def check(self, given: Any) -> dict[str, Any]:
         """Copies of the inputs, with those of the state that are being set."""
@@ -61,24 +66,57 @@ class Stepper:
             given = {name: x for name, x in given.items() if name not in fed}
         return dict(zip(self._plain_names, snapshot(self._check_plain(given)), strict=True), **fed)
 
-    def start(
+    async def run(
         self, inputs: dict[str, Any], state: PinnedState | None, priority: float
-    ) -> Future[Outputs]:
-        carry = self.carry
-        if state is None:
-            queue, inputs = self._choose_queue(), self._with_zeros(inputs)
-            job = StepJob(queue, Step(carry, inputs, None), priority, None)
-            key = carry.key_of(inputs, inputs)
-        else:
-            job = StepJob(state.queue, Step(carry, inputs, state.value), priority, state.cohort)
-            key = state.value.batch_key(inputs)
-        job.batch_key = None if key is None else (carry, key)
-        return self._dispatcher.submit(job, wait=True)
+    ) -> Outputs:
+        """Take a step on checked inputs."""
+        step, key = self._prepare(inputs, state)
+        outcome = await self._brief.run_in_turn(step, key) if self._brief else 0
+        if isinstance(outcome, int):
+            return await self._start(step, key, state, priority, is_followed=outcome > 0)
+        return outcome
+
+    def run_blocking(
+        self,
+        inputs: dict[str, Any],
+        state: PinnedState | None,
+        priority: float,
+        timeout: float | None,
+    ) -> Outputs:
+        step, key = self._prepare(inputs, state)
+        if self._brief and (outputs := self._brief.run([step])):
+            return outputs[0]
+        return result_or_cancel(self._start(step, key, state, priority), timeout)
 
     def nbytes(self, positions: int) -> int:
         """About what one state takes once its cache has that many positions."""
         whole_pages = -(-positions // POSITIONS) * POSITIONS
         return sum([x.nbytes(whole_pages) for x in self._states])
+
+    def _prepare(
+        self, inputs: dict[str, Any], state: PinnedState | None
+    ) -> tuple[Step, Hashable | None]:
+        """The step on checked inputs, and a key that is equal for those that could join it."""
+        if state is not None:
+            return Step(self.carry, inputs, state.value), state.value.batch_key(inputs)
+        inputs = self._with_zeros(inputs)
+        return Step(self.carry, inputs, None), self.carry.key_of(inputs, inputs)
+
+    def _start(
+        self,
+        step: Step,
+        key: Hashable | None,
+        state: PinnedState | None,
+        priority: float,
+        *,
+        is_followed: bool = False,
+    ) -> Future[Outputs]:
+        if state is None:
+            job = StepJob(self._choose_queue(), step, priority, None)
+        else:
+            job = StepJob(state.queue, step, priority, state.cohort)
+        job.batch_key, job.is_followed = None if key is None else (self.carry, key), is_followed
+        return self._dispatcher.submit(job, wait=True)
 
     def _choose_queue(self) -> StepQueue:
         """New sessions go to the devices of a pool in turn, but for those that are failing."""

@@ -84,7 +84,7 @@ MEMBERS = {
         "SimulatorStats": """bytes_to_device bytes_to_host faults modelled_compute_time
             modelled_download_time modelled_pipelined_time modelled_upload_time requests""",
         "State": "batch_key prefix read",
-        "StateKeeper": "__init__ close step",
+        "StateKeeper": "__init__ close step step_brief",
         "Step": "carry inputs state value",
         "StepInfo": "__init__ flops kind name nbytes",
         "TensorType": "__init__ dtype nbytes of rank shape size value",

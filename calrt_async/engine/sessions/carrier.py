@@ -11,7 +11,7 @@ from calrt_async.core.steps import Carry, Step
 from calrt_async.core.tensors import TensorInfo
 from calrt_async.engine.sessions.merging import Axes, Batch, Merger
 from calrt_async.engine.sessions.storage import Kept, Storage
-from calrt_async.errors import DeviceError
+from calrt_async.errors import DeviceError, UnsupportedError
 
 Result = tuple[list[Any], "Tensors"]
 """The outputs that a step returns, and the state that it reached."""
@@ -78,6 +78,15 @@ class Carrier:
         if len(steps) == 1:
             return Batch(steps[0])
         return self._merger.merge(steps, self._count_rows(steps[0]) if rows is None else rows)
+
+    def gather_briefly(self, steps: Sequence[Sequence[Any]]) -> Batch | None:
+        """`gather`, if it needs no new proof and has little to copy."""
+        if len(steps) == 1:
+            return Batch(steps[0])
+        try:
+            return self._merger.merge(steps, self._count_rows(steps[0]), briefly=True)
+        except UnsupportedError:
+            return None
 
     def scatter(self, steps: Sequence[Step], batch: Batch, outputs: Sequence[Any]) -> list[Result]:
         return [

@@ -4,13 +4,14 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import attrs
 
 from calrt_async.compiler.cache_split import split_at_caches
 from calrt_async.core.steps import Carry, State, Step
+from calrt_async.engine.brief import BriefExecutor
 from calrt_async.engine.executor import Executor
 from calrt_async.engine.program import Program
 from calrt_async.engine.sessions.carrier import Carrier
@@ -74,6 +75,19 @@ class StateKeeper:
         if paging is not None and not paging.has_run:  # so it was the model that did not fit
             ways.paging = None
         return ways.plain.scatter(steps, batch, outputs)
+
+    def step_brief(self, steps: Sequence[Step]) -> Sequence[tuple[Sequence[Any], State]] | None:
+        """For `calrt_step_brief`, one call at a time. It declines what `step` has not yet run."""
+        ways = self._ways.get(steps[0].carry)
+        if ways is None or ways.paging is not None:
+            return None
+        batch = ways.plain.gather_briefly([*map(ways.plain.values, steps)])
+        outputs = batch and self._brief.run(batch.inputs, requests=len(steps))
+        return ways.plain.scatter(steps, batch, outputs) if batch and outputs else None
+
+    @cached_property
+    def _brief(self) -> BriefExecutor:
+        return BriefExecutor(self._program)
 
     def close(self) -> None:
         """Free every state, also those that sessions still hold."""

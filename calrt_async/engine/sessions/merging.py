@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Hashable, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ _CACHED_PROOFS = 256
 _MOST_GUESSES = 8
 _FOLLOWED_ELEMENTS = 8
 _MOST_BYTES = 256 << 20  # of a batch's inputs and outputs; such large steps gain nothing from it
+_MOST_BRIEF_BYTES = 64 << 10  # for each step
 
 
 class Unlike(UnsupportedError):
@@ -54,10 +54,14 @@ class Merger:
     def __init__(self, draft: Draft, guesses: Sequence[Axes]) -> None:
         """`guesses` has, for each input, what its batch axis could be, the likeliest first."""
         self._draft, self._guesses = draft, guesses
-        self._prove = lru_cache(_CACHED_PROOFS)(self._follow)
+        self._proofs: dict[Hashable, list[Fact] | str] = {}
 
-    def merge(self, steps: Sequence[Sequence[Any]], rows: int) -> Batch:
-        """Join steps of that many rows each, or raise `UnsupportedError`."""
+    def merge(self, steps: Sequence[Sequence[Any]], rows: int, *, briefly: bool = False) -> Batch:
+        """Join steps of that many rows each, or raise `UnsupportedError`.
+
+        `briefly`, it also refuses steps that are large, or that need a new proof.
+        """
+        most_bytes = _MOST_BRIEF_BYTES * len(steps) if briefly else _MOST_BYTES
         columns = list(zip(*steps, strict=True))
         if not all(map(_are_alike, columns)):
             raise Unlike("the steps' tensors differ in shape")
@@ -72,8 +76,14 @@ class Merger:
             # A proof that needs no values serves them all, so that is tried first.
             for by_value in (False, True):
                 types = tuple(map(_row_type, steps[0], axes, itertools.repeat(by_value)))
-                if not isinstance(outcome := self._prove(axes, types), str):
-                    return _joined(columns, axes, outcome, rows)
+                if (outcome := self._proofs.get((axes, types))) is None:
+                    if briefly:
+                        raise UnsupportedError("the steps need a new proof")
+                    if len(self._proofs) >= _CACHED_PROOFS:
+                        self._proofs = {}
+                    outcome = self._proofs[axes, types] = self._follow(axes, types)
+                if not isinstance(outcome, str):
+                    return _joined(columns, axes, outcome, rows, most_bytes)
             reasons.append(outcome)
         raise UnsupportedError(reasons[0])
 
@@ -92,10 +102,12 @@ class Merger:
         return outputs
 
 
-def _joined(columns: Sequence[Sequence[Any]], axes: Axes, outputs: list[Fact], rows: int) -> Batch:
+def _joined(
+    columns: Sequence[Sequence[Any]], axes: Axes, outputs: list[Fact], rows: int, most_bytes: int
+) -> Batch:
     steps = len(columns[0])
     each = sum([column[0].nbytes for column in columns] + [rows * y.type.nbytes for y in outputs])
-    if steps * each > _MOST_BYTES:
+    if steps * each > most_bytes:
         raise UnsupportedError("the batch would be too large")
     inputs = [
         column[0] if axis is None else np.concatenate(column, axis)

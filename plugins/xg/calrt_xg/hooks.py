@@ -142,6 +142,13 @@ def calrt_step(
 
 
 @hookimpl
+def calrt_step_brief(
+    configured: Configured, steps: Sequence[Step]
+) -> Sequence[tuple[Sequence[Any], State]] | None:
+    return configured.states.step_brief(steps)
+
+
+@hookimpl
 def calrt_infer_resident(
     device: DeviceMemory, configured: Configured, request: Request, outputs: Sequence[DeviceTensor]
 ) -> None:
