@@ -10,7 +10,7 @@ from calrt_async.compiler.draft import Draft
 from calrt_async.core.steps import Carry, Step
 from calrt_async.core.tensors import TensorInfo
 from calrt_async.engine.sessions.merging import Axes, Batch, Merger
-from calrt_async.engine.sessions.storage import Kept, Storage
+from calrt_async.engine.sessions.storage import Kept, Storage, along_first_axis
 from calrt_async.errors import DeviceError, UnsupportedError
 
 Result = tuple[list[Any], "Tensors"]
@@ -62,8 +62,8 @@ class Carrier:
 
     def values(self, step: Step) -> list[Any]:
         """A step's inputs in graph order, with the state's among them."""
-        self.own_state(step)
-        return [*map(step.value, self.names)]
+        state, inputs = self.own_state(step), step.inputs
+        return [inputs[name] if name in inputs else state.read(name) for name in self.names]
 
     def own_state(self, step: Step) -> Any:
         if step.state is not None and step.state.carrier.storage is not self.storage:
@@ -107,8 +107,13 @@ class Carrier:
                 own[name] = tensor
         if len(steps) == 1:
             return [([outputs[index] for index in self._returned], kept[0])]
-        joined = [batch.by_step(outputs, index) for index in self._returned]
-        return [([y[at, ...].copy() for y in joined], own) for at, own in enumerate(kept)]
+        returned: list[list[Any]] = [[] for _ in steps]
+        for index in self._returned:
+            for ys, y in zip(
+                returned, along_first_axis(batch.by_step(outputs, index)), strict=True
+            ):
+                ys.append(y.copy())
+        return [*zip(returned, kept, strict=True)]
 
     def _unchanged(self, step: Step, name: str) -> Kept:
         if name not in step.inputs and name in step.state.kept:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,8 +118,10 @@ def _joined(
 
 
 def _are_alike(column: Sequence[Any]) -> bool:
-    kinds: set[Hashable] = {(x.shape, x.dtype) if type(x) is np.ndarray else None for x in column}
-    return len(kinds) == 1 and None not in kinds
+    if set(map(type, column)) != {np.ndarray}:
+        return False
+    types = [*map(attrgetter("shape", "dtype"), column)]
+    return types.count(types[0]) == len(types)
 
 
 def _fits(column: Sequence[np.ndarray], axis: int | None, rows: int) -> bool:

@@ -1,7 +1,7 @@
 """Where states keep their tensors. Memory goes back when nothing refers to it any more."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable
+from typing import Protocol
 
 import numpy as np
 
@@ -28,9 +28,16 @@ class Lease:
         self._storage.give_back(self._address)
 
 
-class Kept(NamedTuple):
-    array: np.ndarray
-    lease: Lease | None = None
+class Kept:
+    __slots__ = ("array", "lease")
+
+    def __init__(self, array: np.ndarray, lease: Lease | None = None) -> None:
+        self.array, self.lease = array, lease
+
+
+def along_first_axis(x: np.ndarray) -> Iterable[np.ndarray]:
+    """Views, also where iterating would give scalars."""
+    return x if x.ndim > 1 else [x[at, ...] for at in range(len(x))]
 
 
 class Storage:
@@ -43,9 +50,9 @@ class Storage:
         """
         if len(tensors) > 1 and tensors.nbytes > _SHARED_BYTES:
             return [self.keep_each(tensors[at : at + 1])[0] for at in range(len(tensors))]
-        copy, lease = self._room_for(tensors)
-        copy[...] = tensors
-        return [Kept(copy[at, ...], lease) for at in range(len(copy))]
+        room = self._room_for(tensors)
+        room.array[...] = tensors
+        return [Kept(x, room.lease) for x in along_first_axis(room.array)]
 
     def _room_for(self, x: np.ndarray) -> Kept:
         return Kept(np.empty(x.shape, x.dtype))
