@@ -94,6 +94,16 @@ def _half_power(x: Symbol) -> Symbol:
     return apply("where", apply("equal", x, -math.inf), math.inf, apply("abs", apply("sqrt", x)))
 
 
+def _sign(_op: Operator, x: Symbol) -> Symbol:
+    return apply("where", x > 0, 1, apply("where", x < 0, -1, apply("abs", x)))
+
+
+def _is_infinite(op: elementwise.IsInf, x: Symbol) -> Symbol:
+    never = x > math.inf
+    above = apply("equal", x, math.inf) if op.detect_positive else never
+    return apply("or", above, apply("equal", x, -math.inf) if op.detect_negative else never)
+
+
 def _encode(op: Encode, x: Symbol, zero: Symbol) -> Symbol:
     bounds = np.iinfo(op.dtype)
     code = apply("round", x) + apply("float", zero)
@@ -109,7 +119,7 @@ def _chained(operation: str) -> Callable[..., Symbol]:
     return lambda _, *inputs: reduce(partial(apply, operation), inputs)
 
 
-_ON_FLOATS: dict[type[Operator], Callable[..., Symbol]] = {
+ON_FLOATS: dict[type[Operator], Callable[..., Symbol]] = {
     Affine: _named("multiply_add"),
     Quotient: lambda _, x, high, low: apply("multiply_add", x, high, x * low),
     elementwise.Add: _named("add"),
@@ -120,6 +130,11 @@ _ON_FLOATS: dict[type[Operator], Callable[..., Symbol]] = {
     elementwise.Abs: _named("abs"),
     elementwise.Sqrt: _named("sqrt"),
     elementwise.Exp: _named("exp"),
+    elementwise.Log: _named("log"),
+    elementwise.Log1p: _named("log1p"),
+    elementwise.Sin: _named("sin"),
+    elementwise.Cos: _named("cos"),
+    elementwise.Sign: _sign,
     elementwise.Erf: _named("erf"),
     elementwise.Tanh: _named("tanh"),
     elementwise.Floor: _named("floor"),
@@ -127,6 +142,7 @@ _ON_FLOATS: dict[type[Operator], Callable[..., Symbol]] = {
     elementwise.Round: _named("round"),
     elementwise.Reciprocal: lambda _, x: 1 / x,
     elementwise.Sum: _chained("add"),
+    elementwise.Mean: lambda op, *inputs: _chained("add")(op, *inputs) / len(inputs),
     elementwise.Max: _chained("maximum"),
     elementwise.Min: _chained("minimum"),
     activations.Relu: lambda _, x: _clip(x, 0, None),
@@ -137,6 +153,11 @@ _ON_FLOATS: dict[type[Operator], Callable[..., Symbol]] = {
     activations.LeakyRelu: lambda op, x: apply("where", x < 0, x * op.alpha, x),
     activations.PRelu: lambda _, x, slope: apply("where", x < 0, x * slope, x),
     activations.Elu: lambda op, x: apply("where", x < 0, apply("expm1_negative", x) * op.alpha, x),
+    activations.Selu: lambda op, x: (
+        apply("where", x > 0, x, apply("expm1_negative", x) * op.alpha) * op.gamma
+    ),
+    activations.ThresholdedRelu: lambda op, x: apply("where", x > op.alpha, x, 0),
+    activations.Softplus: _named("softplus"),
     activations.Softsign: lambda _, x: x / (apply("abs", x) + 1),
     activations.Gelu: _gelu,
     activations.Mish: _mish,
@@ -144,17 +165,19 @@ _ON_FLOATS: dict[type[Operator], Callable[..., Symbol]] = {
         x, *(op.bounds() if op.opset < 11 else (low, high))
     ),
 }
-_TESTS: dict[type[Operator], Callable[..., Symbol]] = {
+TESTS: dict[type[Operator], Callable[..., Symbol]] = {
     elementwise.Less: lambda _, x, y: x < y,
     elementwise.LessOrEqual: lambda _, x, y: x <= y,
     elementwise.Greater: lambda _, x, y: x > y,
     elementwise.GreaterOrEqual: lambda _, x, y: x >= y,
     elementwise.Equal: _named("equal"),
     elementwise.IsNaN: _named("is_nan"),
+    elementwise.IsInf: _is_infinite,
 }
 _LOGIC: dict[type[Operator], Callable[..., Symbol]] = {
     elementwise.And: _named("and"),
     elementwise.Or: _named("or"),
+    elementwise.Xor: _named("xor"),
     elementwise.Not: _named("not"),
 }
 _POWERS: dict[float, Callable[[Symbol], Symbol]] = {
@@ -167,7 +190,7 @@ _POWERS: dict[float, Callable[[Symbol], Symbol]] = {
 _READABLE = (FLOAT32, INT64, INT32, INT8, UINT8, BOOL)
 
 OPERATORS = (
-    *_ON_FLOATS, *_TESTS, *_LOGIC, elementwise.Pow, elementwise.Where, Cast, Centre, Encode, Whole,
+    *ON_FLOATS, *TESTS, *_LOGIC, elementwise.Pow, elementwise.Where, Cast, Centre, Encode, Whole,
 )  # fmt: skip
 
 
@@ -180,8 +203,8 @@ def expression(
     """
     kind, kinds = type(op), set(dtypes)
     for table, takes, gives in (
-        (_ON_FLOATS, FLOAT32, FLOAT32),
-        (_TESTS, FLOAT32, BOOL),
+        (ON_FLOATS, FLOAT32, FLOAT32),
+        (TESTS, FLOAT32, BOOL),
         (_LOGIC, BOOL, BOOL),
     ):
         if kind in table and kinds == {takes}:

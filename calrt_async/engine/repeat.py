@@ -14,7 +14,10 @@ from calrt_async.kernels.table import FINISHED
 from calrt_async.kernels.team import Seat
 from calrt_async.planning.plan import FIRST_INPUT, Plan
 
-_FAULTS = {"recurrent": "sequence_lens must lie between 0 and the number of steps"}
+_FAULTS = {
+    "recurrent": "sequence_lens must lie between 0 and the number of steps",
+    "regions": "a batch index is out of range, or a corner is not finite",
+}
 """What a step of each kind has found if it fails, unless that is a bad index."""
 
 

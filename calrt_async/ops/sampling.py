@@ -55,12 +55,14 @@ class AffineGrid(Operator):
         grid = matrices[..., -1].reshape(spread)
         # The matrix's columns go from the innermost axis to the outermost.
         for column, count in enumerate(reversed(extents)):
-            edge = 1 if self.align_corners else 1 - 1 / max(count, 1)
-            line = np.linspace(-edge, edge, count, dtype=matrices.dtype)
-            grid = grid + matrices[..., column].reshape(spread) * line.reshape(
-                -1, *[1] * (column + 1)
-            )
+            line = self.line(count, matrices.dtype).reshape(-1, *[1] * (column + 1))
+            grid = grid + matrices[..., column].reshape(spread) * line
         return grid.astype(theta.dtype, copy=False)
+
+    def line(self, count: int, dtype: np.dtype) -> np.ndarray:
+        """The coordinates of `count` pixels."""
+        edge = 1 if self.align_corners else 1 - 1 / max(count, 1)
+        return np.linspace(-edge, edge, count, dtype=dtype)
 
 
 @operator("GridSample", since=16)

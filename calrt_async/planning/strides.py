@@ -71,6 +71,11 @@ class View(TensorType):
             stride *= extent
         return self.view(shape, tuple(strides[::-1]))
 
+    def stored(self) -> "View":
+        """Without the repeats of a broadcast."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        return self.view(tuple([1 if same(stride, 0) else n for n, stride in pairs]), self.strides)
+
     def is_dense(self, order: Order | None = None) -> bool:
         expected = self.dtype.itemsize
         for axis in reversed(range(len(self.shape)) if order is None else order):

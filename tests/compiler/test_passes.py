@@ -91,7 +91,7 @@ CASES = {
     "dynamic": ("integers", DYNAMIC, None, "numpy matmul"),
     "halves": ("halves", HALVES, None, "numpy numpy"),
     "twins": ("merge", TWINS, "softmax pack matmul", "softmax softmax pack matmul"),
-    "folding": ("fold", FOLDED, "matmul", "numpy pack matmul"),
+    "folding": ("fold", FOLDED, "matmul", "elementwise pack matmul"),
 }
 
 

@@ -156,7 +156,7 @@ def test_a_tensor_past_the_limit_is_refused_before_it_is_made(node):
 def test_an_arena_past_the_limit_is_refused():
     model = parse_model(
         """g (float[1] x) => (float y) {
-            a = Expand(x, shape)  b = Sin(a)  c = Cos(b)  d = Sin(c)  e = Sum(b, c, d)
+            a = Expand(x, shape)  b = Tan(a)  c = Atan(b)  d = Tan(c)  e = Sum(b, c, d)
             y = ReduceSum <keepdims = 0> (e) }""",
         shape=np.array([2**30]),
     )

@@ -18,6 +18,7 @@ FUNCTIONS = {
     "Tanh": np.tanh,
     "Erf": np.vectorize(math.erf),
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Softplus": lambda x: np.logaddexp(x, 0),
 }
 
 
@@ -26,9 +27,21 @@ def test_functions_are_accurate_over_their_whole_range(name):
     tiny = np.geomspace(1e-30, 1, 2000)
     ends = [0, np.nan, np.inf, -np.inf, 1e30, -1e30, 88.7, 88.8]
     x = np.concatenate([np.linspace(-86, 86, 100_001), tiny, -tiny, ends]).astype(np.float32)
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         want = FUNCTIONS[name](x.astype(np.float64)).astype(np.float32)
     np.testing.assert_allclose(run_native(node_model(name, {"x": x}), {"x": x}), want, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("name", "opset"), [("Sin", 21), ("Cos", 21), ("Log", 21), ("Log1p", 29)])
+def test_functions_are_accurate_at_every_magnitude(name, opset):
+    pytest.importorskip("onnx", "1.24" if opset > 21 else None)
+    sizes = np.concatenate([np.geomspace(1e-45, 3e38, 20_000), np.arange(2000) * np.pi / 2])
+    x = np.concatenate([sizes, -sizes, [1, -1, np.nan, np.inf, -np.inf]]).astype(np.float32)
+    with np.errstate(all="ignore"):
+        want = getattr(np, name.lower())(x.astype(np.float64)).astype(np.float32)
+    got = run_native(node_model(name, {"x": x}, opset=opset), {"x": x})
+    np.testing.assert_allclose(got, want, rtol=3e-7)
+    np.testing.assert_array_equal(got[x == 0].view(np.int32), want[x == 0].view(np.int32))
 
 
 def test_gelu_is_exactly_zero_far_below_zero():
@@ -62,6 +75,13 @@ def test_softmax(a, b, c, axis):
     powers = np.exp(x.astype(np.float64) - 100)
     got = run_native(node_model("Softmax", {"x": x}, axis=axis), {"x": x})
     assert_close(got, powers / powers.sum(axis, keepdims=True))
+
+
+@given(SIZES, SIZES, st.integers(0, 1))
+def test_log_softmax(a, b, axis):
+    x = np.round(random(a, b) * 3) + 100  # so that there are ties
+    want = x - np.logaddexp.reduce(x.astype(np.float64), axis, keepdims=True)
+    assert_close(run_native(node_model("LogSoftmax", {"x": x}, axis=axis), {"x": x}), want)
 
 
 @given(SIZES_OR_EMPTY, SIZES)

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calrt_async.errors import CalrtError, InputError
+from calrt_async.errors import InputError
 from tests.support.differential import assert_node_agrees, normal, run_outputs, whole
 
 SEEDS = st.integers(0, 99)
@@ -48,17 +48,21 @@ def test_max_roi_pool(seed, scale):
 
 
 @pytest.mark.parametrize(
-    ("corner", "image", "error", "message"),
+    ("corner", "image", "message"),
     [
-        (2, 1, InputError, "batch index"),
-        (2, -1, InputError, "batch index"),
-        (np.nan, 0, InputError, "not finite"),
-        (1e30, 0, CalrtError, "the limit is"),
+        (2, 1, "batch index"),
+        (2, -1, "batch index"),
+        (np.nan, 0, "not finite"),
     ],
 )
-def test_bad_regions(corner, image, error, message):
-    with pytest.raises(error, match=message):
+def test_bad_regions(corner, image, message):
+    with pytest.raises(InputError, match=message):
         run_outputs("RoiAlign", normal(1, 1, 4, 4), np.float32([[0, 0, corner, corner]]), [image])
+
+
+def test_a_vast_region_costs_no_more_than_the_image():
+    (y,) = run_outputs("RoiAlign", normal(1, 1, 4, 4), np.float32([[0, 0, 1e30, 1e30]]), [0])
+    assert abs(y.item()) < 1e-20
 
 
 def test_a_region_outside_the_image_is_zero_whatever_the_image_holds():

@@ -63,7 +63,7 @@ def test_index_out_of_range(index):
 
 def test_cache_write_past_the_end():
     inputs = (np.zeros((1, 3, 1), np.float32), np.float32([[[1], [2]]]), [2])
-    with pytest.raises(InputError, match="write_indices"):
+    with pytest.raises(InputError, match=r"TensorScatter.*out of range"):
         run_outputs("TensorScatter", *inputs, opset=24)
     (y,) = run_outputs("TensorScatter", *inputs, mode="circular", opset=24)
     assert y.ravel().tolist() == [2, 0, 1]

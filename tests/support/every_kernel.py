@@ -28,14 +28,17 @@ def formulas():
     """Every operation, and every dtype read in every way and written."""
     from calrt_async.kernels.native.elementwise import ELEMENTS, OPERATIONS
 
-    logic = {"and": ["bool"] * 2, "or": ["bool"] * 2, "not": ["bool"]}
+    logic = {"and": ["bool"] * 2, "or": ["bool"] * 2, "xor": ["bool"] * 2, "not": ["bool"]}
     takes = logic | {"where": ["bool", "float32", "float32"], "float": ["int32"]}
+    divisions = dict.fromkeys(("quotient", "remainder", "modulo"), "int64")
+    takes |= {name: [dtype] * 2 for name, dtype in divisions.items()}
+    gives = divisions | {"double": "float64", "int32": "int32", "int64": "int64"}
     tests = {*logic, "less", "less_equal", "equal", "is_nan"}
     for name, function in OPERATIONS.items():
         dtypes = takes.get(name, ["float32"] * len(inspect.signature(function).parameters))
         term = Term(name, tuple(~index for index in range(len(dtypes))))
         operands = tuple((dtype, "tensor") for dtype in dtypes)
-        yield (term,), operands, "bool" if name in tests else "float32"
+        yield (term,), operands, "bool" if name in tests else gives.get(name, "float32")
     for dtype in ELEMENTS.keys() - {"int64"}:
         for role in ("tensor", "scalar", "columns", "sums"):
             yield (), ((dtype, role),), dtype
@@ -44,7 +47,6 @@ def formulas():
 
 def variants():
     """Parameters for each factory, which together reach all of its code."""
-    from calrt_async.kernels.native.rows import REDUCTIONS
     from calrt_async.kernels.native.tile import ARITHMETIC
 
     # Only x86 has the instruction that small weights are for.
@@ -52,19 +54,24 @@ def variants():
     with_zeros = codes(4, 64, "float32", "uint8")
     plain = codes(2, 16, "float16")
     rounded = codes(4, 32, "bfloat16")._replace(arithmetic="rounded")
+    reductions = [("sum", "float32"), ("product", "int64"), ("max", "bool"), ("min", "float32")]
     return {
         "attention.attention": [()],
         "attention_product.product": [()],
         "attention_stream.stream": [()],
         "cells.activate": [()],
+        "cumulative.accumulate": [("add", "float32"), ("mul", "int64")],
         "elementwise.formula": list(formulas()),
         "forest.walk": [("sum",), ("min",), ("max",)],
         "gemm.gemm": [(weights,) for weights in (FLOATS, BYTES, BFLOAT16S, rounded)],
         "heads.count_keys": [(4,), (8,)],
+        "indexing.combine": [("add", "float32"), ("mul", "int64"), ("max", "float64")],
+        "indexing.gather": [()],
+        "indexing.locate": [()],
+        "indexing.scatter": [()],
         "keys.count_grams": [()],
         "keys.look_up": [()],
         "movement.copy": [()],
-        "movement.gather": [()],
         "movement.pack": [()],
         "movement.resample": [(2,)],
         "narrow.look_up": [(FLOATS,), (with_zeros,)],
@@ -72,12 +79,15 @@ def variants():
         "narrow.tile": [(weights,) for weights in (BFLOAT16S, with_zeros, plain, rounded)],
         "recurrent.recur": [(cell,) for cell in CELLS],
         "rotary.rotate": [("angles", False), ("positions", True), ("lengths", False)],
+        "rows.log_softmax": [()],
         "rows.normalize": [(False,), (True,)],
-        "rows.reduce_along": [(kind,) for kind in REDUCTIONS],
-        "rows.reduce_down": [(kind,) for kind in REDUCTIONS],
+        "rows.reduce_along": reductions,
+        "rows.reduce_down": reductions,
         "rows.softmax": [()],
         "runner.assist": [()],
         "runner.run_steps": [()],
+        "sampling.bilinear": [()],
+        "sampling.roi_align": [()],
         "spin.count_down": [()],
         "slide.slide": [
             ("weighted", "float32", 3, 1, 1),

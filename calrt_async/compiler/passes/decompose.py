@@ -17,7 +17,7 @@ from calrt_async.ops.conv import Conv
 from calrt_async.ops.layout import Transpose
 from calrt_async.ops.matmul import Gemm, MatMul
 from calrt_async.ops.normalization import BatchNormalization
-from calrt_async.ops.reductions import ReduceL1, ReduceL2, ReduceSum, ReduceSumSquare
+from calrt_async.ops.reductions import ReduceL1, ReduceL2, ReduceLogSum, ReduceSum, ReduceSumSquare
 from calrt_async.ops.views import Unsqueeze
 
 
@@ -90,6 +90,11 @@ def _batch_norm(edit: Editor, op: BatchNormalization, x: str, *parameters: str) 
     return edit.emit(Affine(), edit.emit(math.Sub(), x, centre), factor, shift)
 
 
+def _log_sum(edit: Editor, op: Any, x: str, *axes: str) -> str:
+    total = edit.emit(ReduceSum(op.axes, op.keepdims, op.noop_with_empty_axes), x, *axes)
+    return edit.emit(math.Log(), total)
+
+
 def _norm(edit: Editor, op: Any, x: str, *axes: str) -> str:
     if type(op) is ReduceL1:
         terms = edit.emit(math.Abs(), x, like=x)
@@ -106,4 +111,5 @@ _RULES: dict[type[Operator], Callable[..., str | None]] = {
     ReduceL1: _norm,
     ReduceL2: _norm,
     ReduceSumSquare: _norm,
+    ReduceLogSum: _log_sum,
 }

@@ -38,7 +38,8 @@ COMPUTING = {
     pooling.MaxPool, pooling.AveragePool, pooling.GlobalAveragePool, pooling.GlobalMaxPool,
     normalization.BatchNormalization, normalization.LayerNormalization,
     normalization.RMSNormalization, normalization.InstanceNormalization,
-    normalization.GroupNormalization, softmax.Softmax, resize.Resize, einsum.Einsum,
+    normalization.GroupNormalization, softmax.Softmax, softmax.LogSoftmax,
+    resize.Resize, einsum.Einsum,
     reductions.ReduceMean, reductions.ReduceSum, reductions.ReduceMax, reductions.ReduceMin,
     rotary.RotaryEmbedding, rotary.ContribRotaryEmbedding,
 } - {Cast}  # fmt: skip

@@ -8,11 +8,13 @@ from typing import Any
 from llvmlite import ir
 
 from calrt_async.kernels.formula import Formula, Role
-from calrt_async.kernels.native import emit, functions
+from calrt_async.kernels.native import doubles, emit, functions
+from calrt_async.kernels.native.doubles import DOUBLES, LONGS
 from calrt_async.kernels.native.emit import FLOATS, INTS, LANES, Value
 from calrt_async.kernels.native.sweep import Block, Operand, block_function
 
 ELEMENTS = {
+    "float64": DOUBLES.element,
     "float32": emit.F32,
     "float16": emit.F16,
     "bfloat16": emit.I16,
@@ -24,15 +26,44 @@ ELEMENTS = {
 }
 ITEM_BYTES = {
     "float32": 4, "float16": 2, "bfloat16": 2, "int64": 8, "int32": 4, "int8": 1, "uint8": 1,
-    "bool": 1,
+    "bool": 1, "float64": 8,
 }  # fmt: skip
 _HALVES = ir.VectorType(emit.F16, LANES)
 
 
-def to_float(x: Value) -> Value:
+def to_float(x: Value, kind: Any = FLOATS) -> Value:
     if x.is_float:
-        return x
-    return x.convert("uitofp" if x.type.element == emit.I1 else "sitofp", FLOATS)
+        return x.convert("fptrunc" if kind == FLOATS else "fpext", kind)
+    return x.convert("uitofp" if x.type.element == emit.I1 else "sitofp", kind)
+
+
+def _to_integer(kind: Any, x: Value) -> Value:
+    """Towards zero. NaN, and all else that is out of range, becomes the lowest integer."""
+    limit = 2 ** (kind.element.width - 1)
+    return emit.select(functions.builtin("fabs", x) < limit, x.convert("fptosi", kind), -limit)
+
+
+def _arithmetic(name: str, x: Value, y: Value) -> Value:
+    return emit.rounded(f"f{name}" if x.is_float else name, x, y)
+
+
+def _magnitude(x: Value) -> Value:
+    return functions.builtin("fabs", x) if x.is_float else emit.select(x < 0, -x, x)
+
+
+def _quotient(x: Value, y: Value) -> Value:
+    """Towards zero. The CPU traps on the zeros of masked lanes, and may on -1."""
+    return emit.select(y.equals(-1), -x, x // emit.select(y.equals(0) | y.equals(-1), 1, y))
+
+
+def _remainder(x: Value, y: Value) -> Value:
+    return x - _quotient(x, y) * y
+
+
+def _modulo(x: Value, y: Value) -> Value:
+    """With the sign of the divisor."""
+    rest = _remainder(x, y)
+    return emit.select(~rest.equals(0) & ((rest ^ y) < 0), rest + y, rest)
 
 
 def _to_bfloat16(x: Value) -> Value:
@@ -44,10 +75,13 @@ def _to_bfloat16(x: Value) -> Value:
 
 # Each term rounds by itself, so that fusing nodes changes none of their results.
 OPERATIONS: dict[str, Callable[..., Value]] = {
-    "add": partial(emit.rounded, "fadd"),
-    "sub": partial(emit.rounded, "fsub"),
-    "mul": partial(emit.rounded, "fmul"),
+    "add": partial(_arithmetic, "add"),
+    "sub": partial(_arithmetic, "sub"),
+    "mul": partial(_arithmetic, "mul"),
     "div": partial(emit.rounded, "fdiv"),
+    "quotient": _quotient,
+    "remainder": _remainder,
+    "modulo": _modulo,
     "multiply_add": functions.multiply_add,
     "neg": operator.neg,
     "less": operator.lt,
@@ -55,6 +89,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "equal": lambda x, y: x.equals(y),
     "and": operator.and_,
     "or": operator.or_,
+    "xor": operator.xor,
     "not": operator.invert,
     "where": emit.select,
     "at_least": emit.at_least,
@@ -64,15 +99,23 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "is_nan": functions.is_nan,
     "exp": functions.exp,
     "expm1_negative": functions.expm1_negative,
+    "log": doubles.log,
+    "log1p": doubles.log1p,
+    "sin": doubles.sin,
+    "cos": doubles.cos,
     "erf": functions.erf,
     "tanh": functions.tanh,
     "sigmoid": functions.sigmoid,
-    "abs": partial(functions.builtin, "fabs"),
+    "softplus": functions.softplus,
+    "abs": _magnitude,
     "sqrt": partial(functions.builtin, "sqrt"),
     "floor": partial(functions.builtin, "floor"),
     "ceil": partial(functions.builtin, "ceil"),
     "round": partial(functions.builtin, "rint"),
     "float": to_float,
+    "double": lambda x: to_float(x, DOUBLES),
+    "int32": partial(_to_integer, INTS),
+    "int64": partial(_to_integer, LONGS),
     "float16": lambda x: x.convert("fptrunc", _HALVES).convert("fpext", FLOATS),
     "bfloat16": _to_bfloat16,
 }
@@ -93,10 +136,11 @@ def write(address: Value, x: Value, dtype: str, mask: Value | None) -> None:
         x = x.convert("fptrunc", kind)
     elif dtype == "bfloat16":
         x = (x.convert("bitcast", INTS) >> 16).convert("trunc", kind)
-    elif dtype == "bool":
+    elif x.type.element == emit.I1:
         x = x.convert("zext", kind)
-    elif dtype != "float32":
-        x = (x.convert("fptosi", INTS) if x.is_float else x).convert("trunc", kind)
+    elif x.type != kind:
+        x = x.convert("fptosi", INTS) if x.is_float else x
+        x = x.convert("sext" if dtype == "int64" else "trunc", kind)
     emit.store(address, x, mask)
 
 

@@ -12,7 +12,7 @@ from calrt_async.kernels.native.emit import (
     Value,
     at_least,
     at_most,
-    floats,
+    constant,
     llvm,
     select,
     suffix,
@@ -57,12 +57,12 @@ def exp_normal(x: Value) -> Value:
     shifted = x * math.log2(math.e) + (_ROUNDER + 127)
     r = x - (shifted - (_ROUNDER + 127)) * math.log(2)
     power = (shifted.convert("bitcast", INTS) << 23).convert("bitcast", FLOATS)
-    return select(x < _EXP_SUBNORMAL, 0.0, _polynomial((1, 1, *_EXP), r) * power)
+    return select(x < _EXP_SUBNORMAL, 0.0, polynomial((1, 1, *_EXP), r) * power)
 
 
 def expm1_negative(x: Value) -> Value:
     """`exp(x) - 1` for x <= 0, without cancelling near zero."""
-    return select(x > -math.log(2) / 2, x * _polynomial((1, *_EXP), x), exp_negative(x) - 1.0)
+    return select(x > -math.log(2) / 2, x * polynomial((1, *_EXP), x), exp_negative(x) - 1.0)
 
 
 def sigmoid(x: Value) -> Value:
@@ -74,7 +74,7 @@ def softplus(x: Value) -> Value:
     """`log(1 + u)` is `2 * atanh(u / (2 + u))`, whose series is short for u <= 1."""
     small = exp_negative(-builtin("fabs", x))
     ratio = small / (2.0 + small)
-    return at_least(x, 0.0) + ratio * _polynomial([2 / n for n in range(1, 16, 2)], ratio * ratio)
+    return at_least(x, 0.0) + ratio * polynomial([2 / n for n in range(1, 16, 2)], ratio * ratio)
 
 
 def erf(x: Value) -> Value:
@@ -87,7 +87,7 @@ def tanh(x: Value) -> Value:
 
 def builtin(name: str, x: Value) -> Value:
     """An operation that LLVM has, such as "sqrt" or "floor"."""
-    return llvm(f"{name}.{suffix(FLOATS)}", FLOATS, x)
+    return llvm(f"{name}.{suffix(x.type)}", x.type, x)
 
 
 def multiply_add(x: Value, y: Value, z: Value) -> Value:
@@ -113,7 +113,7 @@ def _split_exp(x: Value, scale: float) -> tuple[Value, Value]:
     shifted = x * math.log2(math.e) + _ROUNDER
     n = shifted - _ROUNDER
     r = x - n * _LN2_HIGH - n * _LN2_LOW
-    mantissa = _polynomial([scale * c for c in (1, 1, *_EXP)], r)
+    mantissa = polynomial([scale * c for c in (1, 1, *_EXP)], r)
     return mantissa, shifted.convert("bitcast", INTS) - _ROUNDER_BITS
 
 
@@ -124,12 +124,12 @@ def _power_of_two(n: Value) -> Value:
 def _saturating(x: Value, limit: float, top: Sequence[float], bottom: Sequence[float]) -> Value:
     """An odd function that is exactly 1 past `limit`, so that GELU is exactly 0 far below zero."""
     square = x * x
-    ratio = x * _polynomial(top, square) / _polynomial(bottom, square)
+    ratio = x * polynomial(top, square) / polynomial(bottom, square)
     return at_least(at_most(select(square > limit**2, x, ratio), 1.0), -1.0)
 
 
-def _polynomial(coefficients: Sequence[float], x: Value) -> Value:
-    total = floats(coefficients[-1])
+def polynomial(coefficients: Sequence[float], x: Value) -> Value:
+    total = constant(coefficients[-1], x.type)
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
     return total

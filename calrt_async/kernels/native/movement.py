@@ -1,4 +1,4 @@
-"""Block functions that move data: copies, transposes, gathers and resampling."""
+"""Block functions that move data: copies, transposes and resampling."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,11 +22,12 @@ from calrt_async.kernels.native.emit import (
     vectors,
     when,
 )
+from calrt_async.kernels.native.sampling import Tap, mix
 from calrt_async.kernels.native.sweep import Block, block_function
 from calrt_async.kernels.target import target
 
 PANEL = target().panel
-_ITEMS = (1, 2, 4, 8)
+ITEMS = (1, 2, 4, 8)
 
 
 def copy() -> Any:
@@ -46,7 +47,7 @@ def copy() -> Any:
         out, x = block.operands(2)
         size = block.columns * block.setting(2)
         for row in loop(block.rows):
-            _copy_bytes(out.row(row), x.row(row), size)
+            copy_bytes(out.row(row), x.row(row), size)
 
     def fill(item_bytes: int, block: Block) -> None:
         out, x = block.operands(2)
@@ -69,11 +70,11 @@ def copy() -> Any:
             (packed & x.column_stride.equals(item), by_rows),
             *[
                 (packed & x.column_stride.equals(0) & item.equals(n), partial(fill, n))
-                for n in _ITEMS
+                for n in ITEMS
             ],
             *[(gapless & block.columns.equals(n), partial(_interleave, n)) for n in (2, 3, 4)],
             (turns, transposed),
-            *[(item.equals(n), partial(one_by_one, n)) for n in _ITEMS],
+            *[(item.equals(n), partial(one_by_one, n)) for n in ITEMS],
         ]
         first_that_suits = emit.constant(0)
         for index, (suits, _) in reversed(list(enumerate(ways))):
@@ -84,58 +85,32 @@ def copy() -> Any:
     return block_function(generate)
 
 
-def gather() -> Any:
-    """Row `i` of the output is row `indices[i]` of the data. An index out of range is a fault.
-
-    Operands: output, indices, data (with no row stride), its row count, its row stride, and the
-    bytes in an index (4 or 8).
-    """
-
-    def generate(block: Block) -> Value:
-        out, indices, data = block.operands(3)
-        count, stride, index_bytes = block.setting(3), block.setting(4), block.setting(5)
-        fault = Variable(emit.constant(0))
-        for row in loop(block.rows):
-            index, is_valid = read_index(indices.row(row), index_bytes, count)
-            for valid in either(is_valid):
-                if valid:
-                    source = data.address + index * stride
-                    _copy_bytes(out.row(row), source, block.columns * data.column_stride)
-                else:
-                    fault.value = emit.constant(1)
-        return fault.value
-
-    return block_function(generate)
-
-
-def read_index(address: Value, index_bytes: Value, count: Value) -> tuple[Value, Value]:
-    """An index into `count` rows, counted from the front, and whether it is in range."""
-    read = Variable(emit.constant(0))
-    for wide in either(index_bytes.equals(8)):
-        read.value = load(address, kind=emit.I64 if wide else emit.I32).convert("sext", emit.I64)
-    index = read.value
-    return select(index < 0, index + count, index), (index >= -count) & (index < count)
-
-
 def resample(taps: int) -> Any:
-    """Each output row is a weighted sum of rows of the data. A weight of zero hides even a NaN.
+    """Each output row is a weighted sum of rows of the data.
 
-    Operands: output, byte offsets and weights (`taps` a row), data (with no row stride).
+    Operands: output, byte offsets and weights, data (with no row stride), and the taps of a row,
+    which are a multiple of `taps`.
     """
 
     def generate(block: Block) -> None:
         out, offsets, weights, data = block.operands(4)
-        for row in loop(block.rows):
-            sources = [data.address + emit.load_word(offsets.row(row), i) for i in range(taps)]
-            factors = [
-                emit.splat(load(weights.row(row) + 4 * i, kind=emit.F32)) for i in range(taps)
+
+        def read_taps(row: Value, first: Any) -> list[Tap]:
+            return [
+                Tap(
+                    emit.load_word(offsets.row(row), first + i),
+                    emit.splat(load(weights.row(row) + 4 * (first + i), kind=emit.F32)),
+                )
+                for i in range(taps)
             ]
+
+        for row in loop(block.rows):
+            leading = read_taps(row, 0)
             for column, mask in vectors(block.columns):
-                terms = [
-                    select(w.equals(0), 0.0, load(x + 4 * column, mask)) * w
-                    for x, w in zip(sources, factors, strict=True)
-                ]
-                store(out.row(row) + 4 * column, sum(terms[1:], terms[0]), mask)
+                total = Variable(mix(data.address, leading, column, mask))
+                for first in loop(block.setting(4), taps, taps):
+                    total.value += mix(data.address, read_taps(row, first), column, mask)
+                store(out.row(row) + 4 * column, total.value, mask)
 
     return block_function(generate)
 
@@ -170,7 +145,7 @@ def emit_panels(
                 _transpose(panel, source, width, across, rows, count, fill_vectors=True)
 
 
-def _copy_bytes(out: Value, x: Value, size: Value) -> None:
+def copy_bytes(out: Value, x: Value, size: Value) -> None:
     for long in either(size >= VECTOR_BYTES):
         if long:  # the last vector overlaps the one before, which is cheaper than a mask
             last = size - VECTOR_BYTES

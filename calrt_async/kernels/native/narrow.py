@@ -28,7 +28,7 @@ from calrt_async.kernels.native.emit import (
     splat,
     store,
 )
-from calrt_async.kernels.native.movement import read_index
+from calrt_async.kernels.native.indexing import read_index
 from calrt_async.kernels.native.sweep import Block, block_function
 from calrt_async.kernels.native.tile import (
     PANEL,

@@ -5,7 +5,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from calrt_async.kernels.native import emit, functions
+from llvmlite import ir
+
+from calrt_async.kernels.native import doubles, emit, functions
+from calrt_async.kernels.native.elementwise import ELEMENTS, ITEM_BYTES
 from calrt_async.kernels.native.emit import (
     LANES,
     Value,
@@ -23,6 +26,7 @@ from calrt_async.kernels.native.sweep import Block, block_function
 Combine = Callable[[Value, Value], Value]
 REDUCTIONS: dict[str, tuple[Combine, float]] = {
     "sum": (operator.add, 0.0),
+    "product": (operator.mul, 1.0),
     "max": (functions.maximum, -math.inf),
     "min": (functions.minimum, math.inf),
 }
@@ -31,10 +35,14 @@ _ROWS_AT_ONCE = 8
 
 
 def fold(
-    count: Value, term: Callable[[Value, Value | None], Value], combine: Combine, identity: float
+    count: Value,
+    term: Callable[[Value, Value | None], Value],
+    combine: Combine,
+    identity: float,
+    kind: Any = emit.FLOATS,
 ) -> Value:
     """Combine `term(index, mask)` over `count` elements, leaving the result in every lane."""
-    totals = [Variable(floats(identity)) for _ in range(_CHAINS)]
+    totals = [Variable(emit.constant(identity, kind)) for _ in range(_CHAINS)]
     unrolled = count & -(_CHAINS * LANES)
     for index in loop(unrolled, step=_CHAINS * LANES):
         for chain, total in enumerate(totals):
@@ -57,8 +65,12 @@ def _exponentiate(out: Value, x: Value, count: Value, highest: Value) -> Value:
     return across(total.value, operator.add)
 
 
-def _elements(row: Value) -> Callable[[Value, Value | None], Value]:
-    return lambda index, mask: load(row + 4 * index, mask)
+def _elements(row: Value, dtype: str = "float32") -> Callable[[Value, Value | None], Value]:
+    return lambda index, mask: load(row + ITEM_BYTES[dtype] * index, mask, _vector(dtype))
+
+
+def _vector(dtype: str) -> Any:
+    return ir.VectorType(ELEMENTS[dtype], LANES)
 
 
 def softmax() -> Any:
@@ -70,6 +82,30 @@ def softmax() -> Any:
             for index, mask in vectors(block.columns):
                 address = out.row(row) + 4 * index
                 store(address, load(address, mask) * scale, mask)
+
+    return block_function(generate)
+
+
+def log_softmax() -> Any:
+    def one_row(out: Value, x: Value, count: Value) -> None:
+        element = _elements(x)
+        highest = fold(count, element, emit.at_least, -math.inf)
+        # A maximum's term is exactly 1. Summing those apart keeps the digits of a tiny rest.
+        peaks, rest = Variable(floats(0)), Variable(floats(0))
+        for index, mask in vectors(count):
+            shifted = element(index, mask) - highest
+            shifted = shifted if mask is None else select(mask, shifted, -math.inf)
+            peaks.value = select(shifted.equals(0), peaks.value + 1.0, peaks.value)
+            rest.value += select(shifted.equals(0), 0.0, functions.exp_negative(shifted))
+        others = across(peaks.value, operator.add) - 1.0 + across(rest.value, operator.add)
+        logarithm = doubles.log1p(others)
+        for index, mask in vectors(count):
+            store(out + 4 * index, element(index, mask) - highest - logarithm, mask)
+
+    def generate(block: Block) -> None:
+        out, x = block.operands(2)
+        for row in loop(block.rows):
+            one_row(out.row(row), x.row(row), block.columns)
 
     return block_function(generate)
 
@@ -103,44 +139,57 @@ def normalize(centred: bool) -> Any:
     return block_function(generate)
 
 
-def reduce_along(kind: str) -> Any:
-    """One result for each row. Operands: output, x, a divisor."""
+def _reduction(kind: str, dtype: str) -> tuple[Combine, float]:
+    """Among integers, the extremes of the type stand in for infinities."""
     combine, identity = REDUCTIONS[kind]
+    if "float" in dtype:
+        return combine, identity
+    limit = 2 ** (8 * ITEM_BYTES[dtype] - 1)
+    return combine, min(max(identity, -limit), limit - 1)
+
+
+def _divided(total: Value, divisor: Value) -> Value:
+    return total / divisor if total.type == divisor.type else total
+
+
+def reduce_along(kind: str, dtype: str) -> Any:
+    """One result for each row. Operands: output, x, a divisor for float32."""
+    combine, identity = _reduction(kind, dtype)
 
     def generate(block: Block) -> None:
         out, x = block.operands(2)
         divisor = emit.splat_bits(block.setting(2))
         for row in loop(block.rows):
-            total = fold(block.columns, _elements(x.row(row)), combine, identity)
-            store(out.row(row), emit.first_lane(total / divisor))
+            element = _elements(x.row(row), dtype)
+            total = fold(block.columns, element, combine, identity, _vector(dtype))
+            store(out.row(row), emit.first_lane(_divided(total, divisor)))
 
     return block_function(generate)
 
 
-def reduce_down(kind: str) -> Any:
-    """One result for each column. Operands: output, x, a divisor."""
-    combine, identity = REDUCTIONS[kind]
+def reduce_down(kind: str, dtype: str) -> Any:
+    """One result for each column. Operands: output, x, a divisor for float32."""
+    (combine, identity), item = _reduction(kind, dtype), ITEM_BYTES[dtype]
 
     def generate(block: Block) -> None:
         out, x = block.operands(2)
-        divisor = emit.splat_bits(block.setting(2))
+        divisor, total = emit.splat_bits(block.setting(2)), _elements(out.address, dtype)
 
         def absorb(first: Value, count: int) -> None:
             for index, mask in vectors(block.columns):
-                values = [load(x.row(first + i) + 4 * index, mask) for i in range(count)]
+                values = [_elements(x.row(first + i), dtype)(index, mask) for i in range(count)]
                 while len(values) > 1:
                     values = list(map(combine, values[::2], values[1::2]))
-                address = out.address + 4 * index
-                store(address, combine(load(address, mask), values[0]), mask)
+                store(out.address + item * index, combine(total(index, mask), values[0]), mask)
 
         for index, mask in vectors(block.columns):
-            store(out.address + 4 * index, floats(identity), mask)
+            store(out.address + item * index, emit.constant(identity, _vector(dtype)), mask)
         grouped = block.rows & -_ROWS_AT_ONCE
         for row in loop(grouped, step=_ROWS_AT_ONCE):
             absorb(row, _ROWS_AT_ONCE)
         for row in loop(block.rows, start=grouped):
             absorb(row, 1)
         for index, mask in vectors(block.columns):
-            store(out.address + 4 * index, load(out.address + 4 * index, mask) / divisor, mask)
+            store(out.address + item * index, _divided(total(index, mask), divisor), mask)
 
     return block_function(generate)

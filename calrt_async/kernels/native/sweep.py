@@ -45,7 +45,7 @@ class Block:
     def operands(self, count: int) -> list[Operand]:
         return [self.operand(index) for index in range(count)]
 
-    def setting(self, index: int) -> Value:
+    def setting(self, index: Any) -> Value:
         """A plain number that travels in an operand's place."""
         return load_word(self._operands, OPERAND_WORDS * index)
 

@@ -1,6 +1,5 @@
-"""Operators that copy elements about: joins, borders and gathers."""
+"""Operators that copy elements about: joins, repeats and borders."""
 
-import math
 from itertools import chain
 from typing import Any
 
@@ -9,14 +8,11 @@ import numpy as np
 from calrt_async.core.open_sizes import nominal
 from calrt_async.core.tensors import TensorType
 from calrt_async.ops.layout import BlockShuffle, Concat, DepthToSpace, SpaceToDepth, Tile
-from calrt_async.ops.slicing import Gather, Pad
+from calrt_async.ops.slicing import Pad
 from calrt_async.planning.builder import Builder
-from calrt_async.planning.lowering.copies import copy, dense, filled, padded, reshaped
+from calrt_async.planning.lowering.copies import copy, filled, padded, reshaped
 from calrt_async.planning.lowering.lookup import lowers
-from calrt_async.planning.lowering.sweep import sweep
 from calrt_async.planning.strides import View
-
-_GATHER = ("movement.gather",)
 
 
 @lowers(Concat)
@@ -48,8 +44,15 @@ def _shuffle(builder: Builder, op: BlockShuffle, result: TensorType, x: View) ->
 @lowers(Pad)
 def _pad(builder: Builder, op: Pad, result: TensorType, x: View, *settings: Any) -> View | None:
     widths = op.widths(x, *settings)
-    if any(width < 0 for width in chain(*widths)) or not x.size:
+    if not x.size:
         return None
+    if any(width < 0 for width in chain(*widths)):
+        for axis, (begin, end) in enumerate(widths):
+            kept = x.shape[axis] + min(begin, 0) + min(end, 0)
+            if kept < 1:
+                return None
+            x = x.narrowed(axis, -min(begin, 0), kept)
+        widths = [(max(begin, 0), max(end, 0)) for begin, end in widths]
     if op.mode == "constant":
         value = settings[1] if len(settings) > 1 else None
         if value is None or not value.size:
@@ -76,28 +79,3 @@ def _pad(builder: Builder, op: Pad, result: TensorType, x: View, *settings: Any)
                 border = windows[axis].narrowed(axis, at, count)
                 copy(builder, border, windows[axis + 1].narrowed(axis, source, count, step))
     return windows[0]
-
-
-@lowers(Gather, kernels=lambda *_: [_GATHER])
-def _gather(
-    builder: Builder, op: Gather, result: TensorType, x: View, indices: View
-) -> View | None:
-    axis, item = op.axis % x.rank, x.dtype.itemsize
-    if indices.value is not None and indices.size == 1:
-        row = x.narrowed(axis, indices.value.item() % x.shape[axis], 1)
-        return reshaped(builder, row, result.shape)
-    if not x.size or item > 8:
-        return None
-    outer, count, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    data = reshaped(builder, x, (outer, count, inner))
-    data = data if data.has_packed(2) else reshaped(builder, dense(builder, x), data.shape)
-    indices = reshaped(builder, indices, (indices.size,))
-    out = builder.empty(x.dtype, result.shape)
-    to = (indices.size * inner * item, inner * item, item)
-    sweep(
-        builder, "gather", builder.kernels[_GATHER],
-        (outer, indices.size, inner), (out.address, indices.address, data.address),
-        (to, (0, indices.strides[0], 0), (data.strides[0], 0, item)),
-        nbytes=2 * out.nbytes, settings=(count, data.strides[1], indices.dtype.itemsize),
-    )  # fmt: skip
-    return out

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+import attrs
 import numpy as np
 
-from calrt_async.compiler import formulas
+from calrt_async.compiler import exact_formulas, formulas
 from calrt_async.compiler.internal_ops import Fused, PackedProduct
 from calrt_async.core import limits
 from calrt_async.core.dtypes import FLOAT32
@@ -19,7 +20,7 @@ from calrt_async.kernels.formula import MAX_OPERANDS, Role
 from calrt_async.ops.activations import Clip
 from calrt_async.ops.base import Operator
 from calrt_async.ops.checks import broadcast
-from calrt_async.ops.elementwise import Pow
+from calrt_async.ops.elementwise import Div, Mod, Pow
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.copies import dense
 from calrt_async.planning.lowering.lookup import Declared, Sums, lowers, try_kernels
@@ -28,8 +29,11 @@ from calrt_async.planning.strides import View, coalesce
 
 _COSTLY_TERMS = {
     "exp": 12, "expm1_negative": 18, "sigmoid": 20, "erf": 20, "tanh": 20, "div": 6, "sqrt": 6,
-    "literal": 0,
+    "softplus": 30, "log": 60, "log1p": 60, "sin": 40, "cos": 40, "quotient": 200, "remainder": 200,
+    "modulo": 200, "literal": 0,
 }  # fmt: skip
+_BY_NUMBER = (Pow, Div, Mod)
+"""Whether these have a formula may depend on the value of their last input."""
 
 
 def plain(dtype: np.dtype) -> Fused:
@@ -38,9 +42,19 @@ def plain(dtype: np.dtype) -> Fused:
 
 
 def on_floats(function: Callable[..., formulas.Symbol], *roles: Role) -> Fused:
+    return attrs.evolve(on_tensors(function, FLOAT32, *[FLOAT32] * len(roles)), roles=roles)
+
+
+def on_tensors(
+    function: Callable[..., formulas.Symbol], result: np.dtype, *dtypes: np.dtype
+) -> Fused:
     composer = formulas.Composer()
-    terms = composer.finish(function(*map(composer.operand, range(len(roles)))))
-    return Fused(terms, (FLOAT32,) * len(roles), roles, FLOAT32)
+    terms = composer.finish(function(*map(composer.operand, range(len(dtypes)))))
+    return Fused(terms, dtypes, tuple[Role, ...]("tensor" for _ in dtypes), result)
+
+
+def computed(builder: Builder, formula: Fused, *operands: View) -> View:
+    return evaluate(builder, formula, operands, broadcast(*[x.shape for x in operands]))
 
 
 def kernel_of(op: Fused) -> KernelName:
@@ -81,9 +95,10 @@ def fused(builder: Builder, op: Fused, inputs: Sequence[Any]) -> View:
 def as_formula(op: Operator, inputs: Sequence[Any], last: Any) -> Fused | None:
     """One element-wise operator by itself. `last` is its last input, if that is known."""
     dtypes = tuple([x.dtype for x in inputs if x is not None])
-    is_power = type(op) is Pow and isinstance(last, np.ndarray) and last.size == 1
-    exponent = last.item() if is_power else None
-    expression = formulas.expression(op, dtypes, exponent)
+    is_known = type(op) in _BY_NUMBER and isinstance(last, np.ndarray) and last.size == 1
+    number = last.item() if is_known else None
+    expression = formulas.expression(op, dtypes, number)
+    expression = expression or exact_formulas.expression(op, dtypes, number)
     if expression is None or len(dtypes) > MAX_OPERANDS:
         return None
     composer, indices = formulas.Composer(), iter(range(len(dtypes)))
@@ -97,12 +112,15 @@ def _unfused_kernels(op: Operator, *inputs: Declared | None) -> list[KernelName]
     return [kernel_of(formula)] if formula else []
 
 
-@lowers(*formulas.OPERATORS, kernels=_unfused_kernels)
+@lowers(*formulas.OPERATORS, *exact_formulas.OPERATORS, kernels=_unfused_kernels)
 def _unfused(builder: Builder, op: Operator, result: TensorType, *inputs: Any) -> View | None:
     operands = [x for x in inputs if x is not None]
     formula = as_formula(op, inputs, operands[-1].value)
-    # An exponent that only planning knows had no kernel compiled for it.
-    if formula is None or (type(op) is Pow and kernel_of(formula) not in builder.kernels):
+    if formula is None:
+        return None
+    # A number that only planning knows had no kernel compiled for it.
+    needs_number = type(op) in _BY_NUMBER and as_formula(op, inputs, None) is None
+    if needs_number and kernel_of(formula) not in builder.kernels:
         return None
     if type(op) is Clip:
         operands[1:] = [bound.view((), ()) for bound in operands[1:]]
@@ -157,13 +175,7 @@ def finish(builder: Builder, sums: Sums, shape: Shape, op: Fused, operands: Sequ
 
 
 def _stored_size(x: View) -> int:
-    return math.prod(map(nominal, _stored_shape(x)))
-
-
-def _stored_shape(x: View) -> Shape:
-    return tuple(
-        [1 if same(stride, 0) else n for n, stride in zip(x.shape, x.strides, strict=True)]
-    )
+    return math.prod(map(nominal, x.stored().shape))
 
 
 def _readable(
@@ -173,8 +185,7 @@ def _readable(
     spread = x.broadcast(shape)
     if inner is None or spread.has_packed(inner) or same(spread.strides[inner], 0):
         return spread
-    kept = spread.view(_stored_shape(spread), spread.strides)
-    return dense(builder, kept, order).broadcast(shape)
+    return dense(builder, spread.stored(), order).broadcast(shape)
 
 
 @cache

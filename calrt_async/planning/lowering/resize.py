@@ -20,7 +20,6 @@ from calrt_async.planning.lowering.sweep import sweep
 from calrt_async.planning.open_arrays import array_from
 from calrt_async.planning.strides import View, channels_last, coalesce
 
-_MAX_TAPS = 8
 _MAX_TABLE_TAPS = 1 << 17  # a plan keeps its tables, at 12 bytes a tap; numpy makes them in parts
 
 
@@ -35,10 +34,13 @@ class _Method(NamedTuple):
 
 
 def _kernels(op: Resize | Upsample, x: Declared, *_: Declared | None) -> list[KernelName]:
-    least = {"nearest": 1, "cubic": 4}.get(op.mode, 2)
-    most = _MAX_TAPS if least > 1 and isinstance(op, Resize) and op.antialias else least
-    counts = range(least, most + 1, 2) if x.dtype == FLOAT32 else ()
-    return [("movement.resample", taps) for taps in counts]
+    return [_resampling(op)] if x.dtype == FLOAT32 else []
+
+
+def _resampling(op: Resize | Upsample) -> KernelName:
+    """An antialiasing filter has any even number of taps."""
+    is_plain = not (isinstance(op, Resize) and op.antialias)
+    return "movement.resample", {"nearest": 1, "cubic": 4 if is_plain else 2}.get(op.mode, 2)
 
 
 @lowers(Resize, Upsample, kernels=_kernels)
@@ -60,7 +62,7 @@ def _resize(
     x = dense(builder, x, order)
     for axis, taps in method.passes:
         table = later(_whole_table, later(getitem, samplings, axis))
-        x = _resample(builder, x, order, axis, (result.shape[axis], taps), table)
+        x = _resample(builder, op, x, order, axis, (result.shape[axis], taps), table)
     return x
 
 
@@ -71,7 +73,7 @@ def _choose(samplings: Sequence[Sampling | None], shape: Shape) -> _Method:
     is_channels_last = len(shape) > 2 and samplings[1] is None
     order = channels_last(len(shape)) if is_channels_last else range(len(shape))
     changed = {axis: sampling for axis in reversed(order) if (sampling := samplings[axis])}
-    if any(s.taps > _MAX_TAPS or s.taps * s.size > _MAX_TABLE_TAPS for s in changed.values()):
+    if any(s.taps * s.size > _MAX_TABLE_TAPS for s in changed.values()):
         return _Method()
     passes = [(axis, changed[axis].taps) for axis in shrinking_first(changed, shape)]
     return _Method((), passes, is_channels_last)
@@ -91,7 +93,13 @@ def _repeats(sampling: Sampling | None, extent: int) -> int:
 
 
 def _resample(
-    builder: Builder, x: View, order: list[int], axis: int, table_shape: Shape, table: Any
+    builder: Builder,
+    op: Resize,
+    x: View,
+    order: list[int],
+    axis: int,
+    table_shape: Shape,
+    table: Any,
 ) -> View:
     position, (size, taps) = order.index(axis), table_shape
     out = builder.empty(FLOAT32, (*x.shape[:axis], size, *x.shape[axis + 1 :]), order)
@@ -101,10 +109,10 @@ def _resample(
     outer, (to, source) = coalesce(x.shape, [out.strides, x.strides], order[:position])
     fixed = [0] * len(outer)
     sweep(
-        builder, "resize", builder.kernels["movement.resample", taps], (*outer, size, inner),
+        builder, "resize", builder.kernels[_resampling(op)], (*outer, size, inner),
         (out.address, offsets.address, weights.address, x.address),
         ((*to, 4 * inner, 4), (*fixed, 8 * taps, 0), (*fixed, 4 * taps, 0), (*source, 0, 4)),
-        flops=2 * taps * out.size, nbytes=out.nbytes + x.nbytes,
+        flops=2 * taps * out.size, nbytes=out.nbytes + x.nbytes, settings=(taps,),
     )  # fmt: skip
     return out
 

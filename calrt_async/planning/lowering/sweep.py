@@ -36,11 +36,13 @@ def sweep(
     nbytes: int,
     settings: Sequence[int] = (),
     whole: str = "",
+    in_turn: bool = False,
 ) -> None:
     """The last two axes are the rows and columns of `block`. Missing ones count as 1.
 
     `whole` is "rows" or "columns" if the function must be given all of those at once. `settings`
-    are numbers that it finds after the operands.
+    are numbers that it finds after the operands. With `in_turn`, blocks run one at a time,
+    and there must be some.
     """
     missing = max(2 - len(extents), 0)
     *outer, rows, columns = (1,) * missing + tuple(extents)
@@ -58,7 +60,8 @@ def sweep(
         record += (setting, 0, 0)
     for axis, extent in enumerate(outer):
         record += (extent, *[own[axis] for own in strides], *[0] * len(settings))
-    builder.add(kind, builder.kernels[SWEEP], cut.tasks, record, flops, nbytes)
+    tasks, waves = (1, cut.tasks) if in_turn else (cut.tasks, 1)
+    builder.add(kind, builder.kernels[SWEEP], tasks, record, flops, nbytes, waves=waves)
 
 
 class _Cut(NamedTuple):

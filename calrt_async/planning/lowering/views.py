@@ -5,6 +5,7 @@ from itertools import accumulate
 from calrt_async.core.tensors import TensorType
 from calrt_async.ops.base import Operator
 from calrt_async.ops.layout import Expand, Split, Transpose
+from calrt_async.ops.shapes import ConstantOfShape
 from calrt_async.ops.slicing import Slice
 from calrt_async.ops.views import Flatten, Identity, Reshape, Squeeze, Unsqueeze
 from calrt_async.planning.builder import Builder
@@ -26,6 +27,11 @@ def _transpose(_builder: Builder, op: Transpose, _result: TensorType, x: View) -
 @lowers(Expand)
 def _expand(_builder: Builder, _op: Expand, result: TensorType, x: View, _shape: View) -> View:
     return x.view(x.shape, x.strides).broadcast(result.shape)
+
+
+@lowers(ConstantOfShape)
+def _fill(builder: Builder, op: ConstantOfShape, result: TensorType, _shape: View) -> View:
+    return builder.constant(op.value.reshape(())).broadcast(result.shape)
 
 
 @lowers(Slice)
