@@ -5,13 +5,22 @@ from typing import Any, Literal
 import attrs
 import numpy as np
 
-from calrt_async.core.dtypes import FLOAT32, INDICES
+from calrt_async.core.dtypes import FLOAT32, INDICES, INT64
+from calrt_async.core.open_sizes import deferred
 from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.kernels.formula import Formula, Role
 from calrt_async.kernels.weight_formats import FLOATS, WeightFormat
 from calrt_async.ops.base import Operator
-from calrt_async.ops.checks import broadcast, require_dtype, require_shape
+from calrt_async.ops.checks import (
+    broadcast,
+    require_dtype,
+    require_same_dtype,
+    require_scalar,
+    require_shape,
+    sole_integer,
+)
 from calrt_async.ops.conv import Convolution, ConvTranspose
+from calrt_async.ops.detection import require_boxes
 from calrt_async.ops.matmul import product_shape
 from calrt_async.ops.recurrent import Recurrent
 
@@ -165,6 +174,36 @@ class PackedRecurrent(KernelOnly):
 
     def _weights(self) -> list[TensorType]:
         return [TensorType(FLOAT32, shape) for shape in self.weight_shapes]
+
+
+@attrs.frozen
+class Suppress(KernelOnly):
+    """NonMaxSuppression, into room for all that it could keep. Also gives how many it did keep."""
+
+    static_inputs = (2,)
+
+    is_centred: bool
+
+    def check(self, boxes: TensorType, scores: TensorType, _most: Any, *limits: Any) -> None:
+        require_boxes(boxes.shape, scores.shape)
+        for x, name in zip(limits, ("iou_threshold", "score_threshold"), strict=False):
+            require_scalar(x, name)
+        require_dtype(boxes, (FLOAT32,))
+        require_same_dtype(boxes, scores, *limits)
+
+    def infer_types(
+        self, _boxes: TensorType, scores: TensorType, most: TensorType, *_: Any
+    ) -> tuple[TensorType, ...]:
+        room = scores.shape[0] * scores.shape[1] * self.each_class(scores, most)
+        return TensorType(INT64, (room, 3)), TensorType(INT64, (1,))
+
+    def each_class(self, scores: TensorType, most: TensorType) -> int:
+        return _within(sole_integer(most, "max_output_boxes_per_class"), scores.shape[2])
+
+
+@deferred
+def _within(count: int, most: int) -> int:
+    return max(min(count, most), 0)
 
 
 @attrs.frozen(eq=False)

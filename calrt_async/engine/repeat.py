@@ -17,6 +17,7 @@ from calrt_async.planning.plan import FIRST_INPUT, Plan
 _FAULTS = {
     "recurrent": "sequence_lens must lie between 0 and the number of steps",
     "regions": "a batch index is out of range, or a corner is not finite",
+    "suppress": "iou_threshold must lie between 0 and 1",
 }
 """What a step of each kind has found if it fails, unless that is a bad index."""
 

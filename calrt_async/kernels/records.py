@@ -267,6 +267,33 @@ class RecurrenceRecord(NamedTuple):
     state_row: int
 
 
+class SuppressionRecord(NamedTuple):
+    """Greedy suppression for each *row*: one class in one image. A last wave lists the results."""
+
+    boxes: int
+    is_centred: int
+    overlap: int
+    """The address of a float32."""
+    ranked: int
+    candidates: int
+    """For each row, int64 indices of boxes from the best down, and how many. Both are spoilt."""
+    kept: int
+    """An int64 for each row."""
+    corners: int
+    """For each row, five float32 lists of `room` each: the sides and areas of the boxes kept."""
+    room: int
+    rows: int
+    classes: int
+    box_count: int
+    most: int
+    row_block: int
+    tasks: int
+    wave_boxes: int
+    waves: int
+    out: int
+    total: int
+
+
 CELLS = {"RNN": (1, 1), "GRU": (3, 2), "linear GRU": (3, 1), "LSTM": (4, 1)}
 """The gates of each, and the phases of a step. A phase needs all units of the one before."""
 

@@ -15,6 +15,7 @@ MAX_TASKS: Final = 2**31 - 1
 WAVES_SHIFT: Final = 32
 SCRATCH_BYTES: Final = 4 << 20
 """What each thread offers its kernels as working memory."""
+SWEEP_SCRATCH_BYTES: Final = SCRATCH_BYTES - 8 * MAX_RECORD_WORDS
 
 # A word whose top two bits are 01 is an address. Sizes and strides never come near that.
 ADDRESS_TAG: Final = 1

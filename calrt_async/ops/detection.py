@@ -7,7 +7,7 @@ import numpy as np
 
 from calrt_async.core import dtypes
 from calrt_async.core.limits import check_size
-from calrt_async.core.tensors import TensorType
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import InputError, ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import (
@@ -34,10 +34,7 @@ class NonMaxSuppression(Operator):
         iou_threshold: np.ndarray | None = None,
         score_threshold: np.ndarray | None = None,
     ) -> np.ndarray:
-        if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
-            raise ModelError(
-                f"boxes of shape {list(boxes.shape)} do not fit scores of {list(scores.shape)}"
-            )
+        require_boxes(boxes.shape, scores.shape)
         most = 0 if max_per_class is None else single(max_per_class, "max_output_boxes_per_class")
         overlap = 0 if iou_threshold is None else single(iou_threshold, "iou_threshold")
         if not 0 <= overlap <= 1:
@@ -57,6 +54,11 @@ class NonMaxSuppression(Operator):
             kept = _suppress(low[batch, ranked], high[batch, ranked], overlap, most)
             selected += [(batch, category, box) for box in ranked[kept]]
         return np.array(selected, np.int64).reshape(-1, 3)
+
+
+def require_boxes(boxes: Shape, scores: Shape) -> None:
+    if len(scores) != 3 or boxes != (scores[0], scores[2], 4):
+        raise ModelError(f"boxes of shape {list(boxes)} do not fit scores of {list(scores)}")
 
 
 def _suppress(low: np.ndarray, high: np.ndarray, overlap: float, most: int) -> list[int]:

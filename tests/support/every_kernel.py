@@ -61,6 +61,7 @@ def variants():
         "attention_stream.stream": [()],
         "cells.activate": [()],
         "cumulative.accumulate": [("add", "float32"), ("mul", "int64")],
+        "detection.suppress": [()],
         "elementwise.formula": list(formulas()),
         "forest.walk": [("sum",), ("min",), ("max",)],
         "gemm.gemm": [(weights,) for weights in (FLOATS, BYTES, BFLOAT16S, rounded)],
@@ -88,6 +89,12 @@ def variants():
         "runner.run_steps": [()],
         "sampling.bilinear": [()],
         "sampling.roi_align": [()],
+        "selection.best": [
+            ("float32", False, True),
+            ("uint64", True, False),
+            ("int8", True, False),
+        ],
+        "selection.top": [("float32",), ("int64",), ("float16",)],
         "spin.count_down": [()],
         "slide.slide": [
             ("weighted", "float32", 3, 1, 1),

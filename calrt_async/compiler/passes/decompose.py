@@ -9,19 +9,24 @@ from typing import Any
 import numpy as np
 
 from calrt_async.compiler.draft import Call, Editor
-from calrt_async.compiler.internal_ops import Affine
-from calrt_async.core.dtypes import FLOAT32
+from calrt_async.compiler.internal_ops import Affine, Suppress
+from calrt_async.core.dtypes import FLOAT32, INT64
+from calrt_async.core.tensors import TensorInfo
 from calrt_async.ops import elementwise as math
 from calrt_async.ops.base import Operator
 from calrt_async.ops.conv import Conv
+from calrt_async.ops.detection import NonMaxSuppression
 from calrt_async.ops.layout import Transpose
 from calrt_async.ops.matmul import Gemm, MatMul
 from calrt_async.ops.normalization import BatchNormalization
 from calrt_async.ops.reductions import ReduceL1, ReduceL2, ReduceLogSum, ReduceSum, ReduceSumSquare
+from calrt_async.ops.slicing import Slice
 from calrt_async.ops.views import Unsqueeze
 
 
 def decompose(edit: Editor, call: Call) -> str | None:
+    if type(call.op) is NonMaxSuppression:
+        return _suppression(edit, call.op, *call.inputs)
     rule = _RULES.get(type(call.op))
     if rule is None or len(call.outputs) > 1 or not edit.scope.has_dtype(call.outputs[0], FLOAT32):
         return None
@@ -102,6 +107,21 @@ def _norm(edit: Editor, op: Any, x: str, *axes: str) -> str:
         terms = edit.emit(math.Mul(), x, x, like=x)
     total = edit.emit(ReduceSum(op.axes, op.keepdims, op.noop_with_empty_axes), terms, *axes)
     return edit.emit(math.Sqrt(), total) if type(op) is ReduceL2 else total
+
+
+def _suppression(
+    edit: Editor, op: NonMaxSuppression, boxes: str, scores: str, most: str = "", *limits: str
+) -> str | None:
+    """The kernel's result has a known shape, so only the slice of it waits for the data."""
+    scope = edit.scope
+    if not all(scope.has_dtype(name, FLOAT32) for name in (boxes, scores, *limits) if name):
+        return None
+    zero = scope.constant([0], INT64)
+    inputs = [boxes, scores, most or zero, *limits]
+    room, count = edit.emit_many(Suppress(bool(op.center_point_box)), inputs, 2, INT64)
+    scope.types[room] = TensorInfo(room, INT64, (None, 3))
+    scope.types[count] = TensorInfo(count, INT64, (1,))
+    return edit.emit(Slice(), room, zero, count, dtype=INT64)
 
 
 _RULES: dict[type[Operator], Callable[..., str | None]] = {

@@ -198,6 +198,11 @@ def first_lanes(count: Value) -> Value:
     return Value(INTS(list(range(LANES)))) < splat(count.convert("trunc", I32))
 
 
+def lane_bits(mask: Value) -> Value:
+    """A word with a bit for each lane, the first lowest."""
+    return mask.convert("bitcast", ir.IntType(LANES)).convert("zext", I64)
+
+
 def select(condition: Value, chosen: Any, otherwise: Any) -> Value:
     kind = next((x.type for x in (chosen, otherwise) if isinstance(x, Value)), I64)
     operands = (constant(chosen, kind).ir, constant(otherwise, kind).ir)

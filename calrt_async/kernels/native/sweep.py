@@ -15,6 +15,7 @@ from calrt_async.kernels.native.emit import (
     word,
 )
 from calrt_async.kernels.records import OPERAND_WORDS, SweepRecord
+from calrt_async.kernels.table import MAX_RECORD_WORDS
 
 read_sweep = reader(SweepRecord)
 SWEEP_BYTES = 8 * len(SweepRecord._fields)
@@ -41,6 +42,11 @@ class Block:
         first = OPERAND_WORDS * index
         address, down, across = (load_word(self._operands, first + i) for i in range(OPERAND_WORDS))
         return Operand(address + self._row * down + self._column * across, down, across)
+
+    @property
+    def scratch(self) -> Value:
+        """`SWEEP_SCRATCH_BYTES`, if `sweep` is the caller: its copy of the operands comes first."""
+        return self._operands + 8 * MAX_RECORD_WORDS
 
     def operands(self, count: int) -> list[Operand]:
         return [self.operand(index) for index in range(count)]

@@ -5,6 +5,7 @@ from . import (  # noqa: F401
     classic,
     convolution,
     cumulative,
+    detection,
     einsum,
     heads,
     indexing,
@@ -17,6 +18,7 @@ from . import (  # noqa: F401
     rotary,
     rows,
     sampling,
+    selection,
     views,
     windows,
 )
