@@ -49,7 +49,9 @@ class OutputChecker:
         if y is None and (info.optional or untyped):
             return None
         if isinstance(y, list) and (info.sequence or untyped):
-            return [_owned(item, inputs) if isinstance(item, np.ndarray) else item for item in y]
+            if y and type(y[0]) is dict:  # A sequence has items of one kind.
+                return y
+            return [_owned(item, inputs) if isinstance(item, ndarray) else item for item in y]
         if info.sequence or not isinstance(y, np.ndarray | np.generic):
             raise self._error(info, type(y).__name__)
         y = np.asarray(y)

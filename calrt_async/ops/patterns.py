@@ -41,10 +41,16 @@ class PlainPattern:
 
     def __init__(self, expression: re.Pattern[str]) -> None:
         self._expression = expression
+        self._blanking = _blanking_table(expression)
 
     def find_all(self, texts: list[str], least: int) -> list[list[str]]:
         """Each text's matches of at least `least` characters."""
-        rows = list(map(self._expression.findall, texts))
+        if (table := self._blanking) is None:
+            rows = list(map(self._expression.findall, texts))
+        else:  # twice as fast again
+            rows = [
+                x.encode(errors="surrogatepass").translate(table).decode().split() for x in texts
+            ]
         return rows if least == 1 else [[x for x in row if len(x) >= least] for row in rows]
 
     def split_all(self, rows: list[list[str]], least: int) -> list[list[str]]:
@@ -97,6 +103,17 @@ def compile_pattern(pattern: str) -> Pattern:
         except re.error:  # such as a range that runs backwards, which RE2 will also refuse
             pass
     return Re2Pattern(pattern)
+
+
+def _blanking_table(expression: re.Pattern[str]) -> bytes | None:
+    """For any run of listed ASCII characters, none a blank: what turns all others into blanks."""
+    pattern = expression.pattern
+    if not (pattern.isascii() and re.fullmatch(rf"{_CHARACTER}\+", pattern)):
+        return None
+    kept = [chr(code) for code in range(256) if expression.match(chr(code))]
+    if any(each.isspace() or not each.isascii() for each in kept):
+        return None
+    return bytes(code if chr(code) in kept else ord(" ") for code in range(256))
 
 
 def _matches(search: _Search, text: bytes, least: int) -> Iterator[str]:

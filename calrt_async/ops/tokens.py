@@ -8,7 +8,7 @@ import numpy as np
 
 from calrt_async.core import dtypes
 from calrt_async.core.limits import check_size
-from calrt_async.core.tensors import TensorType
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.errors import InputError, ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import require_at_least, require_dtype, require_rank
@@ -46,17 +46,21 @@ class Tokenizer(Operator):
         return tuple(map(compile_pattern, self.separators or (self.tokenexp,)))
 
     def compute(self, x: np.ndarray) -> np.ndarray:
-        if x.dtype != dtypes.STRING or not 1 <= x.ndim <= 2:
+        rows, shape = self.cut(x)
+        for row in rows:
+            row += [self.pad_value] * (shape[-1] - len(row))
+        return np.fromiter(chain.from_iterable(rows), object, x.size * shape[-1]).reshape(shape)
+
+    def cut(self, x: np.ndarray) -> tuple[list[list[str]], Shape]:
+        """Each text's tokens, and the shape that they have once they are padded."""
+        if x.dtype is not dtypes.STRING or not 1 <= x.ndim <= 2:
             require_dtype(TensorType.of(x), {dtypes.STRING})
             require_rank(TensorType.of(x), 1, 2)
         rows = self._tokens(x.ravel().tolist())
         if self.mark and any(rows):
             rows = [[_MARKS[0], *row, _MARKS[1]] for row in rows]
-        width = max(map(len, rows), default=0)
-        check_size(shape := (*x.shape, width), x.itemsize)
-        for row in rows:
-            row += [self.pad_value] * (width - len(row))
-        return np.fromiter(chain.from_iterable(rows), object, x.size * width).reshape(shape)
+        check_size(shape := (*x.shape, max(map(len, rows), default=0)), x.itemsize)
+        return rows, shape
 
     def _tokens(self, texts: list[str]) -> list[list[str]]:
         if not self.patterns:

@@ -18,7 +18,8 @@ from calrt_async.ops.tokens import Tokenizer
 _CALL_NS: Final = 1500
 _ITEM_NS: Final = 100  # to look up or to make one Python object
 _MOVE_NS: Final = 10  # to copy a reference to one
-_CHARACTER_NS: Final = 30  # for each pass over a text
+_CASE_NS, _TOKENS_NS = 2, 15  # for each character of a text
+_MOST_TEXTS: Final = 100  # which bounds their padding too
 
 _LOOK_UPS: Final = {
     tables.CategoryMapper, tables.FirstLabelEncoder, tables.LabelEncoder, tables.Translate,
@@ -36,10 +37,12 @@ def of_conversion(op: Operator) -> Callable[[Any], float] | None:
         width = len(op.string_vocabulary or op.int64_vocabulary)
         return lambda x: _CALL_NS + 2 * _ITEM_NS * len(x) + width // 4
     if type(op) is StringNormalizer:
-        return lambda x: _of_texts(x, 1)
+        return lambda x: _of_texts(x, _CASE_NS)
+    if type(op) is tables.TranslateTokens:
+        op = op.tokenizer
     if type(op) is Tokenizer and all(type(each) is PlainPattern for each in op.patterns):
-        passes = max(len(op.patterns), 1)
-        return lambda x: _of_texts(x, passes, pads=True)
+        each = _TOKENS_NS * len(op.patterns) or _ITEM_NS
+        return lambda x: _of_texts(x, each)
     return None
 
 
@@ -58,9 +61,7 @@ def of_move(op: Operator, inputs: Sequence[np.ndarray]) -> float:
     return _CALL_NS + _MOVE_NS * sum(sizes)
 
 
-def _of_texts(x: np.ndarray, passes: int, *, pads: bool = False) -> float:
-    if not x.dtype.hasobject or x.size > 1000:  # measuring more would itself take long
+def _of_texts(x: np.ndarray, each_character: int) -> float:
+    if not x.dtype.hasobject or x.size > _MOST_TEXTS:
         return math.inf
-    lengths = [*map(len, x.flat)]
-    padding = _MOVE_NS * x.size * max(lengths, default=0) // 2 if pads else 0
-    return _CALL_NS + passes * (_ITEM_NS * x.size + _CHARACTER_NS * sum(lengths)) + padding
+    return _CALL_NS + 2 * _ITEM_NS * x.size + each_character * sum(map(len, x.flat))

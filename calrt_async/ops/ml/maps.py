@@ -1,6 +1,8 @@
 """Operators between tensors and maps, which are dictionaries at run time."""
 
+from collections.abc import Callable
 from functools import cached_property
+from itertools import repeat
 from typing import Any, Final
 
 import attrs
@@ -33,19 +35,20 @@ class ZipMap(Operator):
     classlabels_int64s: tuple[int, ...] = ()
     classlabels_strings: tuple[str, ...] = ()
 
-    def compute(self, scores: np.ndarray) -> list[dict[Any, float]]:
+    @cached_property
+    def _zipper(self) -> tuple[int, Callable[[np.ndarray], list[dict[Any, float]]]]:
         labels = self.classlabels_strings or self.classlabels_int64s
-        if scores.shape == (1, len(labels)):
-            return [dict(zip(labels, scores.tolist()[0]))]  # noqa: B905 (`strict` is slow to pass)
-        if scores.ndim > 2 or scores.shape[-1:] != (len(labels),):
-            raise ModelError(f"scores of shape {list(scores.shape)} have not {len(labels)} columns")
-        # Filling copies column by column takes half as long as zipping each row.
-        blank, scores = dict.fromkeys(labels, 0.0), np.atleast_2d(scores)
-        rows = [blank.copy() for _ in range(len(scores))]
-        for label, column in zip(labels, scores.T, strict=True):
-            for row, score in zip(rows, column.tolist(), strict=True):
-                row[label] = score
-        return rows
+        if len(labels) != 2:
+            return len(labels), lambda x: [*map(dict, map(zip, repeat(labels), x.tolist()))]
+        # The usual case, spelt out, takes a third of the time.
+        first, second = labels
+        return 2, lambda x: [{first: a, second: b} for a, b in zip(*x.T.tolist())]  # noqa: B905
+
+    def compute(self, scores: np.ndarray) -> list[dict[Any, float]]:
+        columns, zipped = self._zipper
+        if scores.ndim > 2 or scores.shape[-1:] != (columns,):
+            raise ModelError(f"scores of shape {list(scores.shape)} have not {columns} columns")
+        return zipped(scores if scores.ndim == 2 else scores[None])
 
 
 @operator("DictVectorizer", domain=DOMAIN)
