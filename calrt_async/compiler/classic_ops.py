@@ -40,6 +40,8 @@ class WalkForest(KernelOnly):
     divisor: int
     visits: int
     """Of nodes and votes, at most, for one row."""
+    scans: int
+    """Groups of trees that have tests."""
 
     def infer_types(self, x: TensorType, base: TensorType, *_: Any) -> tuple[TensorType, ...]:
         require_dtype(x, (self.source,))

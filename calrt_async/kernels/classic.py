@@ -1,8 +1,10 @@
 """The tables that the kernels of classic machine learning read, and their records."""
 
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
+
+from calrt_async.kernels.target import target
 
 NUMBER_TYPES: Final = tuple(map(np.dtype, ("float32", "float64", "int32", "int64")))
 """What these kernels read. A record's `source` is a place in this list."""
@@ -11,6 +13,8 @@ NAN_KEY: Final = 2**63 - 1
 
 GROUP_TREES: Final = 8
 """Trees that are walked side by side, since each step of one waits for two loads."""
+
+SCAN_VECTORS: Final = 8
 
 
 def order_keys(numbers: np.ndarray) -> np.ndarray:
@@ -54,12 +58,37 @@ class ForestRecord(NamedTuple):
     group_count: int
     votes: int
     """float64s. A leaf has one for each target of its group."""
+    tests: int
+    """The `TreeTest`s of the groups that can be scanned."""
+    scans: int
+    """How many those are. If any, a block is `scan_rows()` of float32."""
 
 
 class TreeGroup(NamedTuple):
-    depth: int
-    first_target: int
-    end_target: int
+    depth: Any
+    first_target: Any
+    end_target: Any
+    first_test: Any
+    """Or -1, if it can only be walked."""
+
+
+class TreeTest(NamedTuple):
+    """Small trees are quicker to *scan*: vectors of rows meet every branch, parents first.
+
+    A row holds the first leaf that is left to it, known by where its votes lie. The fields are
+    int32, as are the keys. Each tree starts with a test whose `bound` counts the rest, and whose
+    `below` is its first leaf.
+    """
+
+    key: int
+    bound: int
+    below: int
+    above: int
+    """The first leaves on either side."""
+
+
+def scan_rows() -> int:
+    return SCAN_VECTORS * target().lanes
 
 
 class GramsRecord(NamedTuple):

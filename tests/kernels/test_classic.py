@@ -58,6 +58,24 @@ def random_trees(rng, dtype, branches, targets):
     return trees, {branch: each.astype(dtype).tolist() for branch, each in sets.items()}
 
 
+def plain_trees(rng, dtype, branches, targets):
+    """Trees that only compare and share no node, which is what a scan takes."""
+    trees, _ = random_trees(rng, dtype, branches, targets)
+    trees["nodes_modes"] %= 4
+    trees.pop("membership_values", None)
+    count = rng.integers(1, min(branches, 19) + 1)
+    free = [(side, root) for root in range(count) for side in ("true", "false")]
+    for branch in range(count, branches):
+        side, parent = free.pop(rng.integers(len(free)))
+        trees[f"nodes_{side}leafs"][parent], trees[f"nodes_{side}nodeids"][parent] = 0, branch
+        free += ("true", branch), ("false", branch)
+    for leaf, (side, parent) in enumerate(free):
+        trees[f"nodes_{side}leafs"][parent], trees[f"nodes_{side}nodeids"][parent] = 1, leaf
+    trees["leaf_targetids"] = rng.integers(0, targets, len(free)).tolist()
+    trees["leaf_weights"] = rng.integers(-9, 9, len(free)).astype(dtype)
+    return trees | {"tree_roots": range(count)}, {}
+
+
 def leaf_of(trees, sets, node, row):
     while True:
         x, mode = row[trees["nodes_featureids"][node]], trees["nodes_modes"][node]
@@ -75,11 +93,12 @@ def leaf_of(trees, sets, node, row):
     branches=st.sampled_from([1, 5, 40]),
     targets=st.integers(1, 4),
     aggregate=st.integers(0, 3),
+    make=st.sampled_from([random_trees, plain_trees]),
 )
-def test_trees_of_every_mode_on_awkward_numbers(seed, dtype, branches, targets, aggregate):
+def test_trees_of_every_mode_on_awkward_numbers(seed, dtype, branches, targets, aggregate, make):
     rng = np.random.default_rng(seed)
-    trees, sets = random_trees(rng, dtype, branches, targets)
-    x = rng.choice(EDGES, (rng.integers(12), 3)).astype(dtype)
+    trees, sets = make(rng, dtype, branches, targets)
+    x = rng.choice(EDGES, (rng.choice([0, 1, 40]), 3)).astype(dtype)
     expected = np.zeros((len(x), targets), dtype)
     for row, scores in zip(x.tolist(), expected, strict=True):
         leaves = [leaf_of(trees, sets, root, row) for root in trees["tree_roots"]]
@@ -93,10 +112,11 @@ def test_trees_of_every_mode_on_awkward_numbers(seed, dtype, branches, targets, 
     np.testing.assert_array_equal(run_native(model, {"x": x}), expected, strict=True)
 
 
-def test_a_row_scores_alike_in_any_table():
+@pytest.mark.parametrize("make", [random_trees, plain_trees])
+def test_a_row_scores_alike_in_any_table(make):
     rng = np.random.default_rng(0)
-    trees, _ = random_trees(rng, np.float32, 40, 2)
-    trees["leaf_weights"] = rng.standard_normal(9, np.float32)
+    trees, _ = make(rng, np.float32, 40, 2)
+    trees["leaf_weights"] = rng.standard_normal(len(trees["leaf_targetids"]), np.float32)
     rows = rng.choice(EDGES, (7, 3)).astype(np.float32)
     model = ml_model("TreeEnsemble", rows, **trees)
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "N"

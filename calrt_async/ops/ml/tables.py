@@ -57,7 +57,8 @@ class Table:
             found = map(entries.get, keys, repeat(self.default))
         if dtype.char not in "fdilq":
             return fromiter(found, dtype, len(keys)).reshape(shape)
-        pack_into(f"{len(keys)}{dtype.char}", y := empty(shape, dtype), 0, *found)
+        y: Any = empty(shape, dtype)
+        pack_into(f"{len(keys)}{dtype.char}", y, 0, *found)
         return y
 
     def _listed(self, x: np.ndarray) -> list[Any]:

@@ -7,12 +7,12 @@ from calrt_async.compiler.classic_ops import CountGrams, Features, LookUp, WalkF
 from calrt_async.core.open_sizes import deferred
 from calrt_async.core.tensors import TensorType
 from calrt_async.kernels.cache import KernelName
-from calrt_async.kernels.classic import NUMBER_TYPES, ForestRecord, GramsRecord
+from calrt_async.kernels.classic import NUMBER_TYPES, ForestRecord, GramsRecord, scan_rows
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.costs import count_tasks
 from calrt_async.planning.lowering.copies import dense
 from calrt_async.planning.lowering.lookup import lowers
-from calrt_async.planning.lowering.sweep import ceil_div, sweep
+from calrt_async.planning.lowering.sweep import block_size, ceil_div, sweep
 from calrt_async.planning.strides import View, coalesce
 
 _LOOK_UP, _COUNT_GRAMS = ("keys.look_up",), ("keys.count_grams",)
@@ -28,8 +28,8 @@ class _Rows(NamedTuple):
 
 
 @deferred
-def _share_rows(rows: int, flops: int, nbytes: int) -> _Rows:
-    each = ceil_div(rows, count_tasks(flops, nbytes))
+def _share_rows(rows: int, flops: int, nbytes: int, grain: int = 1) -> _Rows:
+    each = block_size(rows, count_tasks(flops, nbytes), grain)
     return _Rows(each, ceil_div(rows, each))
 
 
@@ -46,19 +46,20 @@ def _walk_kernel(op: WalkForest) -> KernelName:
 def _walk_forest(
     builder: Builder, op: WalkForest, result: TensorType, x: View, *tables: View
 ) -> View:
-    base, sources, nodes, groups, votes = tables
+    base, sources, nodes, groups, votes, tests = tables
     out, rows, key_count = builder.empty(op.result, result.shape), x.shape[0], 1 + sources.shape[0]
     flops, nbytes = _VISIT_FLOPS * rows * (op.visits + 2 * key_count), x.nbytes + out.nbytes
-    share = _share_rows(rows, flops, nbytes)
+    share = _share_rows(rows, flops, nbytes, scan_rows() if op.scans else 1)
+    block_rows = scan_rows() if op.scans else max(_BLOCK_BYTES // (8 * (key_count + base.size)), 1)
     record = ForestRecord(
         out=out.address, wide_out=op.result.itemsize // 8,
         x=x.address, source=NUMBER_TYPES.index(op.source),
         row_stride=x.strides[0], column_stride=x.strides[1],
-        rows=rows, task_rows=share.each,
-        block_rows=max(_BLOCK_BYTES // (8 * (key_count + base.size)), 1),
+        rows=rows, task_rows=share.each, block_rows=block_rows,
         base=base.address, targets=base.size, divisor=op.divisor,
         sources=sources.address, key_count=key_count, nodes=nodes.address,
         groups=groups.address, group_count=groups.shape[0], votes=votes.address,
+        tests=tests.address, scans=op.scans,
     )  # fmt: skip
     builder.add("trees", builder.kernels[_walk_kernel(op)], share.tasks, record, flops, nbytes)
     return out

@@ -11,7 +11,6 @@ from calrt_async.compiler.passes.classic.forest_tables import lay_out
 from calrt_async.compiler.passes.classic.parts import Rules, converted, emit, look_up
 from calrt_async.core.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT64, NUMBERS
 from calrt_async.kernels.classic import NUMBER_TYPES
-from calrt_async.kernels.table import SCRATCH_BYTES
 from calrt_async.ops import elementwise as math
 from calrt_async.ops.activations import Sigmoid
 from calrt_async.ops.matmul import MatMul
@@ -92,8 +91,8 @@ def _forest_scores(edit: Editor, op: Any, x: str, base: np.ndarray, result: np.d
     scope, forest = edit.scope, op.forest
     if not scope.has_dtype(x, *NUMBERS):
         return None
-    tables = lay_out(forest)
-    if 8 * (1 + len(tables.sources) + forest.targets) > SCRATCH_BYTES:
+    tables = lay_out(forest, may_scan=scope.has_dtype(x, FLOAT32, *HALVES))
+    if tables is None:
         return None
     if not scope.has_dtype(x, *NUMBER_TYPES):
         x = converted(edit, x, FLOAT32 if scope.has_dtype(x, *HALVES) else _FLOAT64)
@@ -104,11 +103,10 @@ def _forest_scores(edit: Editor, op: Any, x: str, base: np.ndarray, result: np.d
         combine={"MIN": "min", "MAX": "max"}.get(forest.aggregate, "sum"),
         divisor=len(forest.roots) if forest.aggregate == "AVERAGE" else 1,
         visits=tables.visits,
+        scans=tables.scans,
     )
     base = np.zeros(forest.targets) + (base if base.size else 0)
-    constants = map(
-        scope.constant, (base, tables.sources, tables.nodes, tables.groups, tables.votes)
-    )
+    constants = map(scope.constant, (base, *tables.arrays))
     return emit(edit, walk, _rows(edit, x), *constants, dtype=result, shape=(None, forest.targets))
 
 
