@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx import helper
 
 import calrt_async as calrt
+from calrt_async.backend import hookimpl
 from calrt_async.engine.sessions.paging import Paged
 from calrt_async.kernels.pages import POSITIONS
 from tests.support.cached_decoders import (
@@ -194,3 +196,27 @@ def test_steps_on_different_branches_run_apart_and_later_together(one):
         for outputs, feeds in zip(results, histories, strict=True):
             assert_close(outputs, outputs_by_hand(model, feeds)[time])
         assert loaded.stats().batches == time - 1
+
+
+class Onlooker:
+    """With it, the core carries the state through `calrt_infer`."""
+
+    @hookimpl(wrapper=True)
+    def calrt_infer(self):
+        return (yield)
+
+
+@pytest.mark.parametrize("paged", [True, False])
+def test_a_cache_that_slides_gives_the_answers_of_a_whole_one(paged):
+    def with_attributes(**attributes):
+        model = cached_decoder("grouped")
+        for node in model.graph.node:
+            if node.op_type == "GroupQueryAttention":
+                node.attribute.extend(helper.make_attribute(*x) for x in attributes.items())
+        return model
+
+    feeds = token_feeds([5, 1, 30, 1, 1, 70, 1])
+    sliding = with_attributes(local_window_size=20, sliding_window_cache=1)
+    with calrt.Runtime(plugins=[] if paged else [Onlooker()]) as runtime:
+        session = runtime.load_sync(sliding).session()
+        assert_follows(session, with_attributes(local_window_size=20), feeds, paged=paged)
