@@ -68,6 +68,8 @@ class Scope:
     folded_bytes: int = 0
     watched: dict[str, Watch] = attrs.field(factory=dict)
     """As `watching.py` finds them. What a rewrite makes of a watched call is watched alike."""
+    windows: dict[str, tuple[int, int]] = attrs.field(factory=dict)
+    """The axis and length of each Slice in a loop that has one length unless it is clamped."""
     _derived: dict[Hashable, str] = attrs.field(factory=dict)
     _serial: Iterator[int] = attrs.field(factory=count)
 

@@ -36,7 +36,7 @@ class Walk:
         for call in calls:
             try:
                 if call.bodies and call.node.op_type == "If":
-                    self._take_branch(call)
+                    self.take_branch(call)
                     continue
                 results = self.visit(call)
                 for index, name in enumerate(call.outputs):
@@ -47,7 +47,7 @@ class Walk:
             except Exception as error:
                 self.fail(call.node, error)
 
-    def _take_branch(self, call: Call) -> None:
+    def take_branch(self, call: Call) -> None:
         branch = call.bodies[branch_for(self.condition(self.known[call.inputs[0]]))]
         self.enter(branch)
         for name, result in zip(call.outputs, branch.outputs, strict=False):

@@ -43,6 +43,13 @@ class DetachedSeat(Seat):
         self.raise_if_cancelled()  # A cancellation may have come before there was a seat to tell.
         return seat.run(steps, count, regions, nanoseconds)
 
+    def run_part(
+        self, steps: int, count: int, regions: int, nanoseconds: float, tally: int
+    ) -> tuple[int, int]:
+        seat = self._present()
+        self.raise_if_cancelled()
+        return seat.run_part(steps, count, regions, nanoseconds, tally)
+
     def _present(self) -> Seat:
         if self._lent_to == threading.get_ident():
             return self._lent

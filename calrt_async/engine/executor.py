@@ -1,7 +1,7 @@
 """Runs a program: one request at a time, in an arena of its own."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -19,7 +19,11 @@ from calrt_async.errors import DeviceMemoryError, InputError
 from calrt_async.kernels.table import FINISHED
 from calrt_async.kernels.team import Seat
 from calrt_async.ops.base import evaluate
+from calrt_async.ops.control import NoPlan
 from calrt_async.planning.plan import NumpyStep, Place, Plan, StepInfo, Stretch, Work
+
+_Delivery = tuple[Sequence[np.ndarray] | None, dict[int, np.ndarray]]
+"""The caller's arrays for the model's outputs, and those outputs that plans have written."""
 
 
 class Memory(Protocol):
@@ -94,7 +98,10 @@ class Executor:
         try:
             repeat, is_plain = self._repeat, out is None and on_work is None and on_step is None
             if is_plain and repeat is not None and repeat.segment is self._program.direct_segment:
-                outputs = repeat.run(self._program.sole_inputs(inputs), seat)
+                try:
+                    outputs = repeat.run(self._program.sole_inputs(inputs), seat)
+                except NoPlan:
+                    outputs = None
                 if outputs is not None:
                     return outputs
             self._seat, self._on_work, self._on_step = seat, on_work, on_step
@@ -122,10 +129,17 @@ class Executor:
         program, self._repeat = self._program, None
         self._arena_used = self.used_bytes = 0
         try:
-            if program.direct_segment is not None:
-                return self._run_direct(program.direct_segment, program.sole_inputs(inputs), out)
+            staged, segment = program.staged, program.direct_segment
+            if segment is not None:
+                inputs = program.sole_inputs(inputs)
+                try:
+                    return self._run_direct(segment, inputs, out)
+                except NoPlan:
+                    if segment.fallback is None:
+                        raise
+                    staged = segment.fallback
             delivered: dict[int, np.ndarray] = {}
-            results = self._run_stages(program.staged, {}, inputs, (out, delivered))
+            results = self._run_stages(staged, {}, inputs, (out, delivered))
             return [
                 delivered[index] if index in delivered else self._copy_out(index, y, out)
                 for index, y in enumerate(results)
@@ -188,7 +202,7 @@ class Executor:
         staged: Staged,
         outer: dict[str, Any],
         inputs: Sequence[Any],
-        delivery: tuple[Sequence[np.ndarray] | None, dict[int, np.ndarray]] | None = None,
+        delivery: _Delivery | None = None,
     ) -> list[Any]:
         """With `delivery`, plans write the model's outputs in place, and note which they were."""
         self._seat.raise_if_cancelled()
@@ -205,13 +219,9 @@ class Executor:
         for stage, expiring in zip(staged.stages, staged.expiring, strict=True):
             if isinstance(stage, Segment):
                 arrays = [np.asarray(values[name], order="C") for name in stage.inputs]
-                plan = self._program.plan(stage, arrays, self._seat.raise_if_cancelled)
-                for name, y in zip(stage.outputs, plan.outputs, strict=True):
-                    if delivery and (index := self._program.positions.get(name)) is not None:
-                        values[name] = delivery[1][index] = self._output(index, y, delivery[0])
-                    else:
-                        values[name] = np.empty(y.shape, y.dtype)
-                self._run_plan(plan, arrays, [values[name] for name in stage.outputs])
+                values.update(
+                    zip(stage.outputs, self._run_segment(stage, arrays, delivery), strict=True)
+                )
             else:
                 captured = {name: values[name] for name in stage.captures if name in values}
                 results = self._run_host_call(stage, captured, [*map(fetch, stage.call.inputs)])
@@ -221,6 +231,28 @@ class Executor:
             for name in expiring:
                 values.pop(name, None)
         return [fetch(name) for name in staged.outputs]
+
+    def _run_segment(
+        self, segment: Segment, inputs: list[np.ndarray], delivery: _Delivery | None
+    ) -> Sequence[Any]:
+        try:
+            plan = self._program.plan(segment, inputs, self._seat.raise_if_cancelled)
+            outputs, placed = [], {}
+            for name, y in zip(segment.outputs, plan.outputs, strict=True):
+                if delivery and (index := self._program.positions.get(name)) is not None:
+                    placed[index] = array = self._output(index, y, delivery[0])
+                else:
+                    array = np.empty(y.shape, y.dtype)
+                outputs.append(array)
+            self._run_plan(plan, inputs, outputs)
+        except NoPlan:
+            if segment.fallback is None:
+                raise
+        else:
+            if delivery:
+                delivery[1].update(placed)
+            return outputs
+        return self._run_stages(segment.fallback, {}, inputs, delivery)
 
     def _run_host_call(
         self, stage: HostCall, captured: dict[str, Any], inputs: list[Any]
@@ -263,29 +295,40 @@ class Executor:
         tensors = [*inputs, *outputs]
         if not binding.point_at(tensors):
             raise InputError("an executor's inputs must be C-contiguous")
-        if self._on_step is None:
-            for part in plan.schedule:
-                self._run_part(binding, part, tensors)
-        else:
-            for part in _one_by_one(plan):
-                start = time.perf_counter()
-                self._run_part(binding, part, tensors)
-                self._on_step(plan.steps[part.first], start, time.perf_counter())
+        tally = np.zeros(len(plan.nodes), np.int64) if self._on_work and plan.has_jumps else None
+        at = 0
+        while at < len(plan.nodes):
+            if self._on_step is None:
+                at = self._run_part(binding, plan.part_at(at), tensors, tally)
+                continue
+            part, start = plan.part_at(at), time.perf_counter()
+            part = Stretch(at, 1) if isinstance(part, Stretch) else part
+            at = self._run_part(binding, part, tensors, tally)
+            self._on_step(plan.steps[part.first], start, time.perf_counter())
         if self._on_work is not None:
-            self._on_work(plan)
+            self._on_work(plan if tally is None else _work_done(plan, tally))
 
     def _run_part(
-        self, binding: Binding, part: Stretch | NumpyStep, tensors: list[np.ndarray]
-    ) -> None:
-        plan = binding.plan
+        self,
+        binding: Binding,
+        part: Stretch | NumpyStep,
+        tensors: list[np.ndarray],
+        tally: np.ndarray | None,
+    ) -> int:
+        """Gives the step that comes next. `tally` counts how often each runs."""
+        plan, first = binding.plan, part.first
         if isinstance(part, Stretch):
             if plan.shareable:  # for each stretch, as helpers go to sleep during a numpy step
                 self._seat.invite()
-            steps = plan.addresses[part.first]
-            status = self._seat.run(steps, part.length, binding.regions, plan.nanoseconds)
+            counts = 0 if tally is None else address_of(tally) + first * tally.itemsize
+            status, moved = self._seat.run_part(
+                plan.addresses[first], part.length, binding.regions, plan.nanoseconds, counts
+            )
             if status != FINISHED:
-                raise index_error(plan, part.first + status)
-            return
+                raise index_error(plan, first + status)
+            return first + moved
+        if tally is not None:
+            tally[first] += 1
         self._seat.raise_if_cancelled()
         regions = binding.shared + tensors
         try:
@@ -296,14 +339,17 @@ class Executor:
             raise_for(plan.nodes[part.first], error, InputError)
         for place, y in zip(part.outputs, results, strict=False):
             _array(place, regions)[...] = y
+        return first + 1
 
 
-def _one_by_one(plan: Plan) -> Iterator[Stretch | NumpyStep]:
-    for part in plan.schedule:
-        if isinstance(part, Stretch):
-            yield from (Stretch(part.first + index, 1) for index in range(part.length))
-        else:
-            yield part
+def _work_done(plan: Plan, tally: np.ndarray) -> Footprint:
+    """The steps that ran, each with the work of all its runs."""
+    steps = [
+        step._replace(flops=step.flops * runs, nbytes=step.nbytes * runs)
+        for step, runs in zip(plan.steps, tally.tolist(), strict=True)
+        if runs
+    ]
+    return Footprint(plan.arena_bytes, plan.outputs, steps)
 
 
 def _array(place: Place, regions: list[np.ndarray]) -> np.ndarray:

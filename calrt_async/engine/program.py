@@ -22,9 +22,10 @@ from calrt_async.core.tensors import TensorInfo, TensorType
 from calrt_async.errors import CalrtError, InputError, ModelError, UnsupportedError
 from calrt_async.kernels.team import load_runner
 from calrt_async.ops.base import Operator
+from calrt_async.ops.control import NoPlan
 from calrt_async.ops.registry import OperatorRegistry
 from calrt_async.planning.kernel_set import KernelSet
-from calrt_async.planning.plan import Plan, StepInfo
+from calrt_async.planning.plan import NO_PLAN, Plan, StepInfo
 from calrt_async.planning.planner import Planner
 
 log = logging.getLogger(__name__)
@@ -175,14 +176,17 @@ class Program:
         inputs: Sequence[np.ndarray],
         checkpoint: Callable[[], None] = lambda: None,
     ) -> Plan:
+        """Raises `NoPlan` if these inputs need the segment's fallback."""
         key = plan_key(segment, inputs)
         plan = self._plans.get(key)
         if plan is None:
-            return self._remember(key, self._planners[segment].plan(inputs, InputError, checkpoint))
+            plan = self._remember(key, self._planners[segment].plan(inputs, InputError, checkpoint))
         try:  # noqa: SIM105  (`suppress` would cost a tenth of a small request)
             self._plans.move_to_end(key)
         except KeyError:  # another thread has just evicted it
             pass
+        if plan is NO_PLAN:
+            raise NoPlan
         return plan
 
     def ready_plan(self, key: Hashable) -> Plan | None:
@@ -230,7 +234,7 @@ class Program:
         segment, footprint = self.sole_segment, Footprint(0, (), ())
         if self.staged.stages:
             if segment is None:
-                raise UnsupportedError("the shapes inside this model depend on its data")
+                raise NoPlan
             if unknown := [n for i in segment.keyed if types[n := segment.inputs[i]].value is None]:
                 raise UnsupportedError(
                     f"the shapes inside this model depend on the value of {unknown}"

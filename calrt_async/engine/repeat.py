@@ -12,7 +12,8 @@ from calrt_async.engine.program import plan_key
 from calrt_async.errors import InputError
 from calrt_async.kernels.table import FINISHED
 from calrt_async.kernels.team import Seat
-from calrt_async.planning.plan import FIRST_INPUT, Plan
+from calrt_async.ops.control import NoPlan
+from calrt_async.planning.plan import FIRST_INPUT, WINDOW, Plan
 
 _FAULTS = {
     "recurrent": "sequence_lens must lie between 0 and the number of steps",
@@ -54,6 +55,8 @@ class Repeat:
         return outputs
 
 
-def index_error(plan: Plan, step: int) -> InputError:
+def index_error(plan: Plan, step: int) -> InputError | NoPlan:
+    if plan.costs.kinds[step] == WINDOW:
+        return NoPlan()
     fault = _FAULTS.get(plan.costs.kinds[step], "an index is out of range")
     return InputError(f"{plan.nodes[step].label}: {fault}")

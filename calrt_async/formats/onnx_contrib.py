@@ -14,6 +14,7 @@ from calrt_async.formats.contrib_bodies import (
     fused,
     normalization,
     quantized,
+    withdrawn,
 )
 from calrt_async.formats.contrib_bodies.call import Body, Call
 from calrt_async.formats.onnx_functions import read_domain
@@ -31,6 +32,11 @@ BODIES: Final[dict[str, Body]] = {
 IN_DEFAULT_DOMAIN: Final = frozenset({"SimplifiedLayerNormalization"})
 """ONNX Runtime registers these there, though they are not ONNX's."""
 
+_BY_DOMAIN: Final = {
+    **{("" if n in IN_DEFAULT_DOMAIN else CONTRIB_DOMAIN, n): body for n, body in BODIES.items()},
+    **{("", name): body for name, body in withdrawn.BODIES.items()},
+}
+
 _LONGEST_SIGNATURE: Final = 18  # the reader omits the inputs that a node lacks
 
 
@@ -38,10 +44,9 @@ def contrib_function(
     node: onnx.NodeProto, types: Sequence[TensorInfo | None]
 ) -> onnx.FunctionProto | None:
     """The node in terms of other operators, if it has a body. `types` are those of its inputs."""
-    domain = "" if node.op_type in IN_DEFAULT_DOMAIN else CONTRIB_DOMAIN
-    if read_domain(node.domain) != domain or node.op_type not in BODIES:
+    if (found := _BY_DOMAIN.get((read_domain(node.domain), node.op_type))) is None:
         return None
-    spell, known = BODIES[node.op_type]
+    spell, known = found
     # ONNX leaves names that begin with two underscores to tools, for their notes.
     if any(x.name not in known.split() and x.name[:2] != "__" for x in node.attribute):
         return None

@@ -156,7 +156,7 @@ class GraphReader:
         if not self._implements(domain, op_type, opset):
             if schema is not None:
                 function = schema.function(proto, input_types)
-            elif function is None:
+            if function is None:
                 function = contrib_function(proto, [self._types.get(x) for x in inputs])
             if function is not None:
                 self._expand(function, proto, node, scope)

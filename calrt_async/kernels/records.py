@@ -27,6 +27,21 @@ class SweepRecord(NamedTuple):
     tasks: int
 
 
+class JumpRecord(NamedTuple):
+    """Adds `advance` to the counter, and jumps if `flag and counter < limit` comes out as `on`."""
+
+    steps: int
+    words: int
+    """How far to jump, in either unit. The linker fills them in."""
+    on: int
+    flag: int
+    """The address of a byte."""
+    counter: int
+    """Zero, or the address of a word, as is the limit."""
+    advance: int
+    limit: int
+
+
 class GemmRecord(NamedTuple):
     """Sums over taps of `a[row start + tap offset :][: tap length] @ b`, for each batch.
 

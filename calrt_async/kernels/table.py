@@ -5,11 +5,14 @@ Records hold addresses as a region and an offset, so one table serves every aren
 
 A step may run its tasks in several *waves*, each of which ends before the next begins. Tasks are
 numbered on from wave to wave. The upper half of `tasks` counts the waves after the first.
+
+A step whose function is `JUMP` has a `JumpRecord`, and may send the runner to another step.
 """
 
 from typing import Any, Final
 
 HEADER_WORDS: Final = 3
+JUMP: Final = 1
 MAX_RECORD_WORDS: Final = 1024
 MAX_TASKS: Final = 2**31 - 1
 WAVES_SHIFT: Final = 32
@@ -31,6 +34,10 @@ CANCELLED: Final = -2
 # Word indices in a seat's state. Those that different threads write are a cache line apart.
 LINE_WORDS: Final = 8
 SEATS, SEAT_INDEX, SEAT_BYTES, SCRATCH, YIELD, RECORD = range(6)
+NEXT: Final = 6
+"""Where the runner would have gone on, as a count of steps from the first that it was given."""
+TALLY: Final = 7
+"""Zero, or the address of a word for each step, which counts how often that runs."""
 CANCEL, RECALL, RUNNING = 8, 9, 10
 FUNCTION, FAULT = 16, 17
 DONE: Final = 24

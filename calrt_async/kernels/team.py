@@ -60,13 +60,26 @@ class Seat:
             raise Interrupted
 
     def run(self, steps: int, count: int, regions: int, nanoseconds: float) -> int:
-        """Run `count` steps from an address in a table. Gives `FINISHED`, or the step at fault."""
+        """Run from an address in a table until the next step is not among the `count` there.
+
+        Gives `FINISHED`, or the step at fault.
+        """
         runner = load_runner()
         run = runner.run if nanoseconds > _WORTH_THE_GIL_NS else runner.run_with_gil
         status = run(self._address, steps, count, regions)
         if status == table.CANCELLED:
             raise Interrupted
         return status
+
+    def run_part(
+        self, steps: int, count: int, regions: int, nanoseconds: float, tally: int
+    ) -> tuple[int, int]:
+        """Like `run`, and also gives the next step, counted from the first. See `table.TALLY`."""
+        try:
+            self._state[table.TALLY] = tally
+            return self.run(steps, count, regions, nanoseconds), self._state[table.NEXT]
+        finally:
+            self._state[table.TALLY] = 0
 
     def assist(self) -> None:
         """Take tasks from the team's running plans, without the GIL.

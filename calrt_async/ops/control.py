@@ -1,8 +1,12 @@
-"""Branches and loops. Each call of a body checks for cancellation, so an endless loop can stop."""
+"""Branches and loops, as the host runs them. `planning/flow.py` has those that stay in a plan.
 
-import itertools
+Each call of a body checks for cancellation, so an endless loop can stop.
+"""
+
+import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from operator import index
+from typing import Any, Final, TypeVar
 
 import attrs
 import numpy as np
@@ -11,9 +15,28 @@ from numpy.lib.array_utils import normalize_axis_index
 from calrt_async.core.graph import Graph
 from calrt_async.core.limits import check_size
 from calrt_async.core.tensors import TensorInfo
-from calrt_async.errors import InputError, ModelError
+from calrt_async.errors import InputError, ModelError, UnsupportedError
 from calrt_async.ops.base import Body, ControlFlow, operator
 from calrt_async.ops.checks import single
+
+T = TypeVar("T")
+
+PROLOGUE: Final = "prologue"
+"""A body that the compiler may give a loop. It runs once, and its results go to every trip."""
+TRIPS: Final = "trips"
+"""Another, which runs many trips as one plan: see `compiler.loops.Trips`. A Scan's runs all."""
+
+MOST_TRIPS: Final = 2**63 - 1
+ROOM_BYTES: Final = 32 << 20
+"""The most that is set aside for a scan output before it is known to be needed."""
+_FIRST_ROOM = 256
+
+
+class NoPlan(UnsupportedError):
+    """A branch or a loop does not keep its shapes, so the host has to run it."""
+
+    def __init__(self, message: str = "the shapes inside this model depend on its data") -> None:
+        super().__init__(message)
 
 
 @operator("If")
@@ -56,15 +79,27 @@ class Loop(ControlFlow):
         _check_body(self.body, inputs=2 + carried, outputs=1 + max(carried, self.output_count))
         counter_shape, cond_shape = (_scalar_shape(info) for info in self.body.inputs[:2])
         stacks = [_Stack(info) for info in self.body.outputs[1 + carried :]]
-        state = list(initial)
+        state, trip = list(initial), 0
         going = cond is None or single(cond, "the condition")
-        trips = itertools.count() if trip_count is None else range(single(trip_count, "M"))
-        for trip in trips:
-            if not going:
-                break
+        most = MOST_TRIPS if trip_count is None else index(single(trip_count, "M"))
+        fixed = _run_prologue(bodies) if going and most > 0 else []
+        tries = 2 if TRIPS in bodies else 0  # state may take its lasting shape in the first trip
+        while going and trip < most:
+            if tries:
+                room = _room(stacks, trip)
+                limit, first, rows = map(np.array, (min(most, trip + room), trip, room))
+                try:
+                    *results, again, reached = bodies[TRIPS](limit, *state, *fixed, first, rows)
+                except NoPlan:
+                    tries -= 1
+                else:
+                    for stack, items in zip(stacks, results[carried:], strict=True):
+                        stack.extend(items[: reached - trip])
+                    going, state, trip = again.item(), results[:carried], reached.item()
+                    continue
             counter = np.full(counter_shape, trip, np.int64)
-            again, *results = bodies["body"](counter, np.full(cond_shape, True), *state)
-            going, state = single(again, "the body's condition"), results[:carried]
+            again, *results = bodies["body"](counter, np.full(cond_shape, True), *state, *fixed)
+            going, state, trip = single(again, "the body's condition"), results[:carried], trip + 1
             for stack, item in zip(stacks, results[carried:], strict=True):
                 stack.append(item)
         return (*state, *(stack.finish() for stack in stacks))
@@ -81,30 +116,31 @@ class Scan(ControlFlow):
     scan_output_directions: tuple[int, ...] = ()
 
     def compute(self, bodies: Mapping[str, Body], /, *inputs: Any) -> Any:
+        if TRIPS in bodies:
+            with contextlib.suppress(NoPlan):
+                return tuple(bodies[TRIPS]())
         carried = _count_carried(self.num_scan_inputs, inputs)
         _check_body(self.body, inputs=len(inputs), outputs=carried)
         scanned = [
             np.moveaxis(x, axis, 0)[::step]
-            for x, axis, step in _orient(
+            for x, axis, step in orient(
                 inputs[carried:], self.scan_input_axes, self.scan_input_directions
             )
         ]
         if len({len(x) for x in scanned}) > 1:
             raise InputError(f"scan inputs have different lengths: {[len(x) for x in scanned]}")
         stacks = [_Stack(info) for info in self.body.outputs[carried:]]
-        state = list(inputs[:carried])
+        state, fixed = list(inputs[:carried]), _run_prologue(bodies) if len(scanned[0]) else []
         for position in range(len(scanned[0])):
             items = [np.asarray(x[position, ...], order="C") for x in scanned]
-            results = bodies["body"](*state, *items)
+            results = bodies["body"](*state, *items, *fixed)
             state = results[:carried]
             for stack, item in zip(stacks, results[carried:], strict=True):
                 stack.append(item)
         stacked = [stack.finish() for stack in stacks]
         outputs = [
             np.moveaxis(y[::step], 0, normalize_axis_index(axis, y.ndim))
-            for y, axis, step in _orient(
-                stacked, self.scan_output_axes, self.scan_output_directions
-            )
+            for y, axis, step in orient(stacked, self.scan_output_axes, self.scan_output_directions)
         ]
         return (*state, *outputs)
 
@@ -136,8 +172,8 @@ class BatchedScan(ControlFlow):
         for row, length in enumerate(lengths):
             state = [x[row, ...] for x in inputs[:carried]]
             results = scan.compute(bodies, *state, *(x[row, :length] for x in inputs[carried:]))
-            for index, (stack, y) in enumerate(zip(stacks, results, strict=True)):
-                if index >= carried:
+            for place, (stack, y) in enumerate(zip(stacks, results, strict=True)):
+                if place >= carried:
                     check_size((longest, *y.shape[1:]), y.itemsize)
                     y = np.pad(y, [(0, longest - length)] + [(0, 0)] * (y.ndim - 1))
                 stack.append(y)
@@ -159,8 +195,8 @@ class SequenceMap(ControlFlow):
             raise InputError("the sequences have different lengths")
         results: list[list[np.ndarray]] = [[] for _ in self.body.outputs]
         nbytes = 0
-        for index, item in enumerate(sequence):
-            rest = [x[index] if isinstance(x, list) else x for x in others]
+        for place, item in enumerate(sequence):
+            rest = [x[place] if isinstance(x, list) else x for x in others]
             for result, y in zip(results, bodies["body"](item, *rest), strict=True):
                 nbytes += y.nbytes
                 check_size((nbytes,))
@@ -179,20 +215,29 @@ class _Stack:
     def append(self, item: Any) -> None:
         if not isinstance(item, np.ndarray):
             raise ModelError(f"scan output {self._info.name!r} is not a tensor")
-        if self._buffer is None:
-            self._buffer = np.empty((1, *item.shape), item.dtype)
-        if item.shape != self._buffer.shape[1:] or item.dtype != self._buffer.dtype:
+        self.extend(item[None])
+
+    def extend(self, items: np.ndarray) -> None:
+        shape, end = items.shape[1:], self._length + len(items)
+        check_size((end, *shape), items.itemsize)
+        if self._buffer is None:  # It is full, so it is never written to.
+            self._buffer, self._length = items, end
+            return
+        if shape != self._buffer.shape[1:] or items.dtype != self._buffer.dtype:
             raise ModelError(
                 f"scan output {self._info.name!r} changed from {self._buffer.dtype} "
-                f"{list(self._buffer.shape[1:])} to {item.dtype} {list(item.shape)}"
+                f"{list(self._buffer.shape[1:])} to {items.dtype} {list(shape)}"
             )
-        check_size((self._length + 1, *item.shape), item.itemsize)
-        if self._length == len(self._buffer):
-            grown = np.empty((2 * self._length, *item.shape), item.dtype)
-            grown[: self._length] = self._buffer
+        if end > len(self._buffer):
+            grown = np.empty((max(end, 2 * self._length), *shape), items.dtype)
+            grown[: self._length] = self._buffer[: self._length]
             self._buffer = grown
-        self._buffer[self._length, ...] = item
-        self._length += 1
+        self._buffer[self._length : end] = items
+        self._length = end
+
+    @property
+    def row_bytes(self) -> int:
+        return 0 if self._buffer is None else self._buffer[:1].nbytes
 
     def finish(self) -> np.ndarray:
         if self._buffer is not None:
@@ -201,6 +246,18 @@ class _Stack:
             raise ModelError(f"the body never ran and declares no type for {self._info.name!r}")
         declared = [size if isinstance(size, int) else 0 for size in self._info.shape or ()]
         return np.empty((0, *declared), self._info.dtype)
+
+
+def _run_prologue(bodies: Mapping[str, Body]) -> list[Any]:
+    return bodies[PROLOGUE]() if PROLOGUE in bodies else []
+
+
+def _room(stacks: Sequence[_Stack], trips: int) -> int:
+    """How many trips to run next. It is a power of two, so that few plans are made."""
+    if not stacks:
+        return MOST_TRIPS
+    fitting = ROOM_BYTES // max(1, *[stack.row_bytes for stack in stacks])
+    return 1 << max(1, min(fitting, max(_FIRST_ROOM, trips))).bit_length() - 1
 
 
 def _check_body(body: Graph, *, inputs: int, outputs: int) -> None:
@@ -217,9 +274,9 @@ def _count_carried(num_scan_inputs: int, inputs: Sequence[Any]) -> int:
     return len(inputs) - num_scan_inputs
 
 
-def _orient(
-    arrays: Sequence[np.ndarray], axes: Sequence[int], directions: Sequence[int]
-) -> list[tuple[np.ndarray, int, int]]:
+def orient(
+    arrays: Sequence[T], axes: Sequence[int], directions: Sequence[int]
+) -> list[tuple[T, int, int]]:
     """Give each array its scan axis and its step, 1 or -1."""
     defaults = [0] * len(arrays)
     axes, directions = axes or defaults, directions or defaults

@@ -61,9 +61,9 @@ class BatchNormalization(Operator):
         require_rank(x, 1)
         for name, parameter in zip(("scale", "B", "mean", "var"), parameters, strict=True):
             require_dtype(parameter, FLOATS)
-            if not self.spatial and parameter.rank > 1:
-                raise UnsupportedError("statistics for each pixel (spatial=0)")
-            require_shape(parameter, x.shape[1:2] or (1,), name)
+            # Exporters have also written spatial=0 for statistics by channel.
+            by_pixel = not self.spatial and parameters[0].rank > 1
+            require_shape(parameter, x.shape[1:] if by_pixel else x.shape[1:2] or (1,), name)
 
     def infer_types(self, x: TensorType, *parameters: TensorType) -> tuple[TensorType, ...]:
         outputs = (x, *parameters[2:])[: self.output_count]
@@ -79,7 +79,8 @@ class BatchNormalization(Operator):
                 blend = widen(old) * self.momentum + new.ravel() * (1 - self.momentum)
                 running.append(blend.astype(old.dtype))
             mean, var = current
-        scale, bias, mean, var = (_per_channel(p, x.ndim) for p in (scale, bias, mean, var))
+        spread = widen if scale.ndim > 1 else lambda p: _per_channel(p, x.ndim)
+        scale, bias, mean, var = map(spread, (scale, bias, mean, var))
         y = (wide - mean) * (scale / np.sqrt(var + self.epsilon)) + bias
         return (y.astype(x.dtype, copy=False), *running)[: self.output_count]
 

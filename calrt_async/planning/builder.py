@@ -1,7 +1,7 @@
 """Collects the buffers and steps of one call, as a fragment that plans can place anywhere."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -28,13 +28,37 @@ def slot_and_offset(x: View) -> tuple[int, int]:
 
 
 class Builder:
-    def __init__(self, kernels: Mapping[KernelName, int], literals: Literals, inputs: int) -> None:
+    def __init__(
+        self,
+        kernels: Mapping[KernelName, int],
+        literals: Literals,
+        inputs: int,
+        invariant: Collection[int] = (),
+    ) -> None:
+        """Within a loop, `invariant` has the slots of the inputs that are the same in each trip."""
         self.kernels = kernels
         self._literals, self._first_buffer = literals, FIRST_SLOT + inputs
         self.sizes: list[int] = []
         self.words: list[int] = []
         self.steps: list[Step] = []
         self.overwrites: list[tuple[int, int]] = []
+        self._invariant = set(invariant)
+        self.early_words: list[int] = []
+        self.early_steps: list[Step] = []
+        """Those that run once, before the loop."""
+
+    def derived(self, x: View, make: Callable[[], View]) -> View:
+        """Call `make`, whose steps read only `x` and fill a buffer that no later step changes.
+
+        If `x` is the same in each trip of a loop, they run before the first.
+        """
+        if not self._invariant or slot_and_offset(x)[0] not in self._invariant:
+            return make()
+        own, self.words, self.steps = (self.words, self.steps), self.early_words, self.early_steps
+        y = make()
+        self.words, self.steps = own
+        self._invariant.add(slot_and_offset(y)[0])
+        return y
 
     def empty(
         self, dtype: np.dtype, shape: Shape, order: Order | None = None, slack: int = 0

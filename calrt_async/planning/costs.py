@@ -40,8 +40,8 @@ def count_tasks(flops: float, nbytes: float, each_core: int = 8) -> int:
 
 
 def add_up(kinds: Sequence[str], has_numpy: bool, numbers: np.ndarray) -> Costs:
-    """`numbers` has each step's flops, bytes and tasks in turn."""
-    flops, nbytes, tasks = numbers.reshape(-1, 3).T
-    times = nanoseconds(flops, nbytes)
-    total = np.inf if has_numpy else float(times.sum()) + _STEP_NS * len(kinds)
+    """`numbers` has each step's flops, bytes and tasks, and how often it may run, in turn."""
+    flops, nbytes, tasks, repeats = numbers.reshape(-1, 4).T
+    times = nanoseconds(flops, nbytes) * repeats
+    total = np.inf if has_numpy else float(times.sum() + _STEP_NS * repeats.sum())
     return Costs(kinds, flops, nbytes, total, bool(times @ (tasks > 1) > _WORTH_WAKING_NS))

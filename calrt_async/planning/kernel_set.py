@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator
 from calrt_async.compiler.draft import Call, Scope
 from calrt_async.compiler.inference import WORKED_OUT_BYTES
 from calrt_async.compiler.internal_ops import KernelOnly
+from calrt_async.compiler.loops import parts_of
 from calrt_async.compiler.stages import Segment
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.kernels.cache import KernelName
 from calrt_async.kernels.loader import kernel, load_kernels
 from calrt_async.ops.shapes import ShapeReader
 from calrt_async.planning.lowering.calls import kernels_of_call
+from calrt_async.planning.lowering.control import COPY_AT
 from calrt_async.planning.lowering.copies import COPY
 from calrt_async.planning.lowering.lookup import Declared
 from calrt_async.planning.lowering.sweep import SWEEP
@@ -30,7 +32,7 @@ class KernelSet(dict[KernelName, int]):
         for segment in segments:
             for call in _calls_that_run(segment.calls, segment, scope, small):
                 inputs = [_declared(scope, name) if name else None for name in call.inputs]
-                wanted += kernels_of_call(call.op, inputs)
+                wanted += [COPY_AT] if parts_of(call) else kernels_of_call(call.op, inputs)
         wanted += [name for packed in scope.packed.values() for name in packed.kernels]
         super().__init__(load_kernels(dict.fromkeys(wanted)))
 

@@ -1,5 +1,6 @@
 """Joins fragments into a plan, and gives every buffer its place."""
 
+import contextlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import partial
@@ -7,6 +8,7 @@ from itertools import accumulate, count
 from operator import getitem
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 
 from calrt_async.core.graph import Node
@@ -41,6 +43,34 @@ class Fragment(NamedTuple):
     layouts: Sequence[View]
     places: Sequence[tuple[int, int]]
     """Each output's slot (negative if it has none) and offset. Empty if all are known by value."""
+    early: "Fragment | None" = None
+    """Steps on the same slots, which run once before the loop that the call is in."""
+
+
+class Label:
+    """A place between two steps."""
+
+    step: int
+    """The one that follows, once the plan is being finished."""
+
+
+class _Use(NamedTuple):
+    fragment: Fragment
+    first_slot: int
+    """Where its slots start among the linker's."""
+    node: Node
+    repeats: int
+
+
+@attrs.define
+class _Loop:
+    top: int
+    """Where it starts among the linker's entries."""
+    repeats: int
+    """How often its steps may run, with the trips of the loops around it."""
+    first_buffer: int
+    carried: Container[int]
+    """The buffers that change from trip to trip, though they are older than `first_buffer`."""
 
 
 class Linker:
@@ -51,26 +81,51 @@ class Linker:
         self._sizes: list[int] = []
         self._slots: list[int] = []
         self._overwrites: list[tuple[int, int]] = []
-        self._fragments: list[Fragment] = []
-        self._first_slots: list[int] = []
-        """For each fragment, where its slots start in `_slots`."""
-        self._steps: list[Step] = []
-        self._nodes: list[Node] = []
+        self._entries: list[_Use | Label] = []
+        self._jumps: list[tuple[Label, Label]] = []
+        """The place after each, and its target."""
+        self._loops: list[_Loop] = []
 
     def add(self, fragment: Fragment, node: Node, inputs: tuple[int, ...]) -> tuple[int, ...]:
         """Given the addresses of the inputs, returns those of all the fragment's slots."""
         first = region_address(self._first_buffer + len(self._sizes))
         slots = (*inputs, *range(first, first + len(fragment.sizes) * _REGION, _REGION))
-        self._fragments.append(fragment)
-        self._first_slots.append(len(self._slots))
-        self._steps += fragment.steps
-        self._nodes += [node] * len(fragment.steps)
+        self._entries.append(_Use(fragment, len(self._slots), node, _repeats(self._loops)))
+        if fragment.early is not None:
+            *outer, loop = self._loops
+            early = _Use(fragment.early, len(self._slots), node, _repeats(outer))
+            self._entries.insert(loop.top, early)
+            loop.top += 1
         self._sizes += fragment.sizes
         self._slots += slots
         for new, old in fragment.overwrites:
             if _is_start(slots[old]):
                 self._overwrites.append((self._buffer(slots[new]), self._buffer(slots[old])))
         return slots
+
+    def place(self, label: Label) -> None:
+        self._entries.append(label)
+
+    def aim(self, target: Label) -> None:
+        """Say where the jump that was added last leads."""
+        self._entries.append(after := Label())
+        self._jumps.append((after, target))
+
+    @contextlib.contextmanager
+    def repeating(self, times: int, carried: Sequence[int]) -> Iterator[Label]:
+        """Around the steps of a trip, which change the buffers at `carried`. Gives their start."""
+        repeats, buffers = _repeats(self._loops) * times, {*map(self._buffer, carried)}
+        self._loops.append(_Loop(len(self._entries), repeats, len(self._sizes), buffers))
+        self._entries.append(top := Label())
+        yield top
+        self._loops.pop()
+
+    def invariant(self, addresses: Sequence[int]) -> tuple[int, ...]:
+        """Which of these hold the same in every trip of the present loop. None, outside a loop."""
+        if not self._loops:
+            return ()
+        loop, buffers = self._loops[-1], enumerate(map(self._buffer, addresses))
+        return tuple([i for i, b in buffers if b < loop.first_buffer and b not in loop.carried])
 
     def is_whole_buffer(self, layout: View, address: int) -> bool:
         """In C order, so that the buffer can be an output."""
@@ -83,15 +138,18 @@ class Linker:
 
         `outputs` are by address, and must be whole buffers.
         """
-        steps, (words, open_words) = self._steps, self._joined_words()
+        steps, nodes, numbers = self._in_order()
+        words, open_words = self._joined_words()
         starts = list(accumulate([step.words for step in steps], initial=0))
+        for after, target in self._jumps:
+            at, record = after.step - 1, starts[after.step - 1] + table.HEADER_WORDS
+            words[record : record + 2] = target.step - at, starts[target.step] - starts[at]
         literals = self.literals.finish(words, _mentions(words, 0))
         finished, arena_bytes = self._place_buffers(words, open_words, starts, list(outputs))
-        numbers = [n for step in steps for n in (step.flops, step.nbytes, step.tasks)]
         has_numpy = any(step.numpy for step in steps)
         add_up = partial(costs.add_up, [step.kind for step in steps], has_numpy)
         return later(
-            partial(_plan, self._nodes, words.itemsize * np.array(starts)),
+            partial(_plan, nodes, words.itemsize * np.array(starts)),
             finished,
             _schedule(steps, starts, finished),
             later(add_up, open_vector(*split(numbers, np.float64))),
@@ -100,17 +158,32 @@ class Linker:
             tuple([TensorType(y.dtype, y.shape) for y in outputs.values()]),
         )
 
+    def _in_order(self) -> tuple[list[Step], list[Node], list[int]]:
+        """The steps, their nodes, and what `costs.add_up` takes. Each label learns its step."""
+        steps, nodes, numbers = list[Step](), list[Node](), list[int]()
+        for entry in self._entries:
+            if isinstance(entry, Label):
+                entry.step = len(steps)
+                continue
+            for step in entry.fragment.steps:
+                steps.append(step)
+                nodes.append(entry.node)
+                numbers += (step.flops, step.nbytes, step.tasks, entry.repeats)
+        return steps, nodes, numbers
+
     def _buffer(self, address: Any) -> Any:
         return region_of(now(address)) - self._first_buffer
 
     def _joined_words(self) -> tuple[np.ndarray, OpenWords]:
         """The fragments' words in a row, with each slot replaced by the address it was given."""
-        words = np.concatenate([np.empty(0, np.int64), *[f.words for f in self._fragments]])
-        lengths = [len(fragment.words) for fragment in self._fragments]
-        pieces = zip(self._fragments, accumulate(lengths, initial=0), strict=False)
+        uses = [entry for entry in self._entries if isinstance(entry, _Use)]
+        fragments = [use.fragment for use in uses]
+        words = np.concatenate([np.empty(0, np.int64), *[f.words for f in fragments]])
+        lengths = [len(fragment.words) for fragment in fragments]
+        pieces = zip(fragments, accumulate(lengths, initial=0), strict=False)
         open_words = [(start + at, size) for f, start in pieces for at, size in f.open_words]
         mentions = _mentions(words, FIRST_SLOT)
-        first_slots = np.repeat(np.array(self._first_slots, np.int64), lengths)
+        first_slots = np.repeat(np.array([use.first_slot for use in uses], np.int64), lengths)
         slots = first_slots[mentions] + region_of(words[mentions]) - FIRST_SLOT
         addresses, open_addresses = split(self._slots, np.int64)
         words[mentions] = addresses[slots] + (words[mentions] & OFFSET_MASK)
@@ -151,6 +224,9 @@ class Linker:
         """
         firsts = dict(zip(buffers[::-1], steps[::-1], strict=True))
         lasts = dict(zip(buffers, steps, strict=True))
+        for after, target in self._jumps:
+            if target.step < after.step:
+                _span_loop(firsts, lasts, target.step + 1, after.step)  # these count from 1
         hosts: dict[int, int] = {}
         for new, old in self._overwrites:
             step = firsts[new]
@@ -161,6 +237,19 @@ class Linker:
                 lasts[hosts[new]] = lasts[new]
         inner = [buffer for buffer in lasts if buffer not in outputs and buffer not in hosts]
         return {buffer: (firsts[buffer], lasts[buffer]) for buffer in inner}, hosts
+
+
+def _repeats(loops: Sequence[_Loop]) -> int:
+    return loops[-1].repeats if loops else 1
+
+
+def _span_loop(firsts: dict[int, int], lasts: dict[int, int], top: int, end: int) -> None:
+    """A buffer that is used both within a loop and outside it lives through all of the loop."""
+    for buffer, last in lasts.items():
+        if firsts[buffer] < top <= last < end:
+            lasts[buffer] = end
+        elif top < firsts[buffer] <= end < last:
+            firsts[buffer] = top
 
 
 def _is_start(address: int) -> bool:

@@ -1,7 +1,9 @@
 """A plan: the steps for one set of input shapes. It is immutable, and shared by threads."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple, Protocol
 
 import attrs
@@ -18,6 +20,9 @@ ARENA, WEIGHTS, LITERALS, FIRST_INPUT = range(4)
 
 IMMEDIATE_SIZE = 8
 """Constants this small are known by value, and live in the plan."""
+
+JUMP, WINDOW = "jump", "window"
+"""Kinds of step. A window that fails is a Slice with another shape than was planned for."""
 
 
 class StepInfo(NamedTuple):
@@ -103,6 +108,17 @@ class Plan:
             for node, kind, flops, nbytes in zip(self.nodes, *self.costs[:3], strict=True)
         ]
 
+    @cached_property
+    def has_jumps(self) -> bool:
+        return JUMP in self.costs.kinds
+
+    def part_at(self, step: int) -> Stretch | NumpyStep:
+        """The part of the schedule that has this step, from that step on."""
+        part = self.schedule[bisect_right(self.schedule, step, key=itemgetter(0)) - 1]
+        if isinstance(part, Stretch) and part.first < step:
+            return Stretch(step, part.first + part.length - step)
+        return part
+
     @property
     def nbytes(self) -> int:
         """About what the plan itself takes."""
@@ -112,3 +128,11 @@ class Plan:
                 arrays = [x for x in step.inputs if isinstance(x, np.ndarray) and x.base is None]
                 total += sum([x.nbytes for x in arrays])
         return total
+
+
+_NOTHING = np.empty(0)
+NO_PLAN = Plan(
+    table=_NOTHING, addresses=(), schedule=(), costs=Costs((), _NOTHING, _NOTHING, np.inf, False),
+    nodes=(), literals=_NOTHING, arena_bytes=0, outputs=(), nanoseconds=np.inf, shareable=False,
+)  # fmt: skip
+"""What templates and caches keep for the inputs on which planning raised `NoPlan`."""

@@ -20,6 +20,7 @@ from calrt_async.compiler.internal_ops import Fused, KernelOnly
 from calrt_async.compiler.stages import Segment
 from calrt_async.compiler.walk import Walk
 from calrt_async.compiler.weights import Weight
+from calrt_async.core.graph import Node
 from calrt_async.core.open_sizes import form, same
 from calrt_async.core.tape import later, pinned
 from calrt_async.core.tensors import Shape, TensorType
@@ -27,14 +28,17 @@ from calrt_async.errors import ModelError
 from calrt_async.kernels.table import region_address
 from calrt_async.ops.base import Operator
 from calrt_async.ops.checks import single
+from calrt_async.ops.control import NoPlan
 from calrt_async.ops.registry import is_built_in
 from calrt_async.planning.builder import FIRST_SLOT, Builder, slot_and_offset
+from calrt_async.planning.flow import Value, plan_flow
 from calrt_async.planning.kernel_set import KernelSet
 from calrt_async.planning.linker import Fragment, Linker
 from calrt_async.planning.lowering.calls import lower_call
+from calrt_async.planning.lowering.control import window
 from calrt_async.planning.lowering.copies import copied
 from calrt_async.planning.open_arrays import OpenArray, split
-from calrt_async.planning.plan import FIRST_INPUT, IMMEDIATE_SIZE, WEIGHTS
+from calrt_async.planning.plan import FIRST_INPUT, IMMEDIATE_SIZE, NO_PLAN, WEIGHTS
 from calrt_async.planning.strides import View, dense_strides
 
 _STORED = "\0stored"
@@ -98,7 +102,7 @@ class PlanWalk(Walk):
         self.shared, self.addresses = Layouts(ground.shared), defaultdict(int, ground.addresses)
         self.tables.append(self.addresses)
         self._ground, self._checkpoint = ground, checkpoint
-        self._linker = Linker(len(ground.segment.inputs), len(ground.segment.outputs))
+        self.linker = Linker(len(ground.segment.inputs), len(ground.segment.outputs))
         self._fragments: dict[Hashable, Fragment] = {}
 
     def plan(self, inputs: Sequence[TensorType]) -> Any:
@@ -107,51 +111,105 @@ class PlanWalk(Walk):
         for index, (name, x) in enumerate(zip(segment.inputs, inputs, strict=True)):
             self.known[name] = self.shared.dense(x.dtype, x.shape, x.value)
             self.addresses[name] = region_address(FIRST_INPUT + index)
-        self.run(segment.calls)
+        try:
+            self.run(segment.calls)
+        except NoPlan:
+            return NO_PLAN
         return self._finish(segment)
 
     def condition(self, known: View) -> np.ndarray:
         return np.array(pinned(later(single, known.value, "the condition")))
 
+    def take_branch(self, call: Call) -> None:
+        if self.known[call.inputs[0]].value is None:
+            plan_flow(self, call)
+        else:
+            super().take_branch(call)
+
     def visit(self, call: Call) -> Sequence[View]:
+        if call.bodies or call in self._ground.segment.windows:
+            return self._visit_flow(call)
         kind, pick_inputs = self._ground.prepared[call]
-        inputs = pick_inputs(self.known)
-        fragment = self._fragments.get((kind, inputs))
+        inputs, slots = pick_inputs(self.known), pick_inputs(self.addresses)
+        invariant = self.linker.invariant(slots)
+        fragment = self._fragments.get(key := (kind, inputs, invariant))
         if fragment is None:
             self._checkpoint()
             needed = not self._ground.segment.needed.isdisjoint(call.outputs)
             lowering = partial(lower_call, op=call.op, always=needed)
-            fragment = self._fragments[kind, inputs] = self._build(inputs, lowering)
+            fragment = self._fragments[key] = self._build(inputs, lowering, invariant)
         if fragment.places:
-            slots = pick_inputs(self.addresses)
             if fragment.sizes:
-                slots = self._linker.add(fragment, call.node, slots)
+                slots = self.linker.add(fragment, call.node, slots)
             for name, (slot, offset) in zip(call.outputs, fragment.places):  # noqa: B905
                 if name:
                     self.addresses[name] = offset if slot < 0 else slots[slot] + offset
         return fragment.layouts
 
-    def _build(self, given: Sequence[View | None], make: Callable[..., Sequence[View]]) -> Fragment:
-        builder = Builder(self._ground.kernels, self._linker.literals, len(given))
+    def value(self, name: str) -> Value:
+        return Value(self.known[name], self.addresses[name])
+
+    def bind(self, names: Sequence[str], values: Sequence[Value]) -> None:
+        for name, (layout, address) in zip(names, values, strict=False):
+            if name:
+                self.known[name], self.addresses[name] = self.shared.of(layout), address
+
+    def emit(self, node: Node, lower: Callable[..., View | None], *operands: Value) -> Any:
+        """Add the steps of `lower(builder, *operands)`, and give the `Value` of its result."""
+
+        def make(builder: Builder, inputs: list[View]) -> list[View]:
+            y = lower(builder, *map(builder.placed, inputs))
+            return [] if y is None else [y]
+
+        layouts, addresses = zip(*operands, strict=True)
+        fragment = self._build(layouts, make, self.linker.invariant(addresses))
+        slots = self.linker.add(fragment, node, addresses)
+        for layout, (slot, offset) in zip(fragment.layouts, fragment.places, strict=True):
+            return Value(layout, offset if slot < 0 else slots[slot] + offset)
+        return None
+
+    def _visit_flow(self, call: Call) -> Sequence[View]:
+        if call.bodies:
+            plan_flow(self, call)
+        else:
+            axis, length = self._ground.segment.windows[call]
+            lower = partial(window, axis=axis, length=length)
+            self.bind(
+                call.outputs, [self.emit(call.node, lower, *map(self.value, call.inputs[:3]))]
+            )
+        return [self.known[name] for name in call.outputs]
+
+    def _build(
+        self,
+        given: Sequence[View | None],
+        make: Callable[..., Sequence[View]],
+        invariant: Sequence[int] = (),
+    ) -> Fragment:
+        builder = Builder(self._ground.kernels, self.linker.literals, len(given), invariant)
         results = make(builder, inputs=[x and _in_slot(x, slot) for slot, x in enumerate(given)])
         layouts = [self.shared.of(y) for y in results]
         is_stored = builder.sizes or not all(same(y.address, 0) for y in results)
         places = [slot_and_offset(y) for y in results] if is_stored else []
+        early = None
+        if builder.early_steps:
+            words, open_words = split(builder.early_words, np.int64)
+            early = Fragment(words, open_words, builder.early_steps, (), (), (), ())
         words, open_words = split(builder.words, np.int64)
         return Fragment(
-            words, open_words, builder.steps, builder.sizes, builder.overwrites, layouts, places
-        )
+            words, open_words, builder.steps, builder.sizes, builder.overwrites, layouts, places,
+            early,
+        )  # fmt: skip
 
     def _finish(self, segment: Segment) -> Any:
         results: dict[int, View] = {}
         for name in segment.outputs:
             layout, address = self.known[name], self.addresses[name]
-            if not self._linker.is_whole_buffer(layout, address) or address in results:
+            if not self.linker.is_whole_buffer(layout, address) or address in results:
                 fragment = self._build([layout], lambda b, inputs: [copied(b, b.placed(inputs[0]))])
-                address = self._linker.add(fragment, segment.calls[-1].node, (address,))[-1]
+                address = self.linker.add(fragment, segment.calls[-1].node, (address,))[-1]
             results[address] = layout
         try:
-            return self._linker.finish(results)
+            return self.linker.finish(results)
         except ModelError as error:
             raise self.blame(str(error)) from error
 

@@ -41,6 +41,13 @@ RMS_NORM = parse_model(
     epsilon=F(1e-3),
     gain=random(20),
 )
+LOOP = parse_model(
+    """g (float[5,20] x) => (float[5,20] y) {
+        y, z = Loop (three, "", x, w) <body = b (int64 i, bool c, float[5,20] v, float[20,20] u)
+            => (c, p, u) { p = MatMul(v, u) }> }""",
+    three=3,
+    w=random(20, 20),
+)
 GELU = parse_model(
     """g (float[5,20] x) => (float[5,24] y) {
         h = Gemm <transB = 1> (x, w, b)  d = Div(h, root)  e = Erf(d)  p = Add(e, one)
@@ -91,6 +98,7 @@ CASES = {
     "dynamic": ("integers", DYNAMIC, None, "numpy matmul"),
     "halves": ("halves", HALVES, None, "numpy numpy"),
     "twins": ("merge", TWINS, "softmax pack matmul", "softmax softmax pack matmul"),
+    "hoisting": ("hoist", LOOP, "jump matmul jump", "jump pack matmul jump"),
     "folding": ("fold", FOLDED, "matmul", "elementwise pack matmul"),
 }
 

@@ -157,7 +157,7 @@ def test_a_loop_that_slices_by_its_counter(bounds, walks):
     feed = {"x": random(700, 16), "trips": np.array(690), "first": random(3, 16)}
     got, _ = run_guarded(compile_model(model), feed)
     assert_close(got, run_onnxruntime(model, feed), CLOSE)
-    assert len(walks) <= 4
+    assert len(walks) <= 6  # bounds from the back try the whole loop as one plan first
 
 
 def test_a_long_loop_does_not_cost_the_other_stages_their_walks(walks):

@@ -60,6 +60,7 @@ def variants():
         "attention_product.product": [()],
         "attention_stream.stream": [()],
         "cells.activate": [()],
+        "control.copy_at": [()],
         "cumulative.accumulate": [("add", "float32"), ("mul", "int64")],
         "detection.suppress": [()],
         "elementwise.formula": list(formulas()),

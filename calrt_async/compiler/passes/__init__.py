@@ -13,6 +13,7 @@ from calrt_async.compiler.passes import (
     fusion,
     gaps,
     halves,
+    hoisting,
     matrices,
     packing,
     patterns,
@@ -20,7 +21,9 @@ from calrt_async.compiler.passes import (
     rotary,
 )
 
-OPTIMISATIONS = ("fold", "merge", "halves", "integers", "patterns", "pack", "winograd", "fuse")
+OPTIMISATIONS = (
+    "fold", "merge", "halves", "integers", "patterns", "pack", "winograd", "hoist", "fuse",
+)  # fmt: skip
 """What `compile_graph(disable=...)` can turn off. docs/performance.md describes each."""
 
 
@@ -34,6 +37,7 @@ def optimise(draft: Draft, disable: Collection[str]) -> None:
 
     apply(
         ("", cleanup.drop_identities),
+        ("hoist", hoisting.drop_idle_state),
         ("fold", cleanup.fold_portably),
         ("merge", cleanup.merge_twins),
         ("fold", cleanup.settle_casts),
@@ -51,8 +55,10 @@ def optimise(draft: Draft, disable: Collection[str]) -> None:
         ("patterns", rotary.recognise),
         ("patterns", patterns.recognise),
         ("", decompose.decompose),
+        ("hoist", hoisting.multiply_all_rows),
         ("pack", packing.Packer(winograd="winograd" not in disable)),
     )
     apply(("pack", matrices.Tables(draft)), ("fuse", divisions.multiply_instead))
+    apply(("hoist", hoisting.hoist))
     if "fuse" not in disable:
         fusion.fuse(draft, draft.shape_derived())

@@ -17,6 +17,7 @@ from calrt_async.engine.sessions.merging import Unlike
 from calrt_async.engine.sessions.storage import DeviceStorage, Kept
 from calrt_async.errors import InputError
 from calrt_async.kernels.pages import MaskRecord, RowRecord
+from calrt_async.ops.control import NoPlan
 
 Run = Callable[[Program, Sequence[Any]], list[Any]]
 
@@ -116,7 +117,7 @@ class Paging:
             raise Misfit("the shapes inside the model depend on its data")
         try:
             plan = self._body.plan(segment, self._body.sole_inputs(inputs), checkpoint)
-        except InputError as error:
+        except (InputError, NoPlan) as error:
             raise Misfit(str(error)) from error
         if fresh := plan.outputs[segment.outputs.index(self.split.growth)].shape[2]:
             return fresh

@@ -12,20 +12,26 @@ from llvmlite import ir
 from calrt_async.kernels import table as t
 from calrt_async.kernels.native.calls import outer
 from calrt_async.kernels.native.emit import (
+    I8,
     I64,
     Value,
     builder,
     call,
     inner,
     llvm,
+    load,
     pointer,
+    reader,
     set_word,
     word,
 )
+from calrt_async.kernels.records import JumpRecord
 from calrt_async.kernels.target import target
 
 SPINS_BEFORE_YIELD = 128
 IDLE_SPINS = 64 * SPINS_BEFORE_YIELD  # a few hundred microseconds: enough to bridge two requests
+
+read_jump = reader(JumpRecord)
 
 
 @inner
@@ -115,11 +121,30 @@ def run_step(seat: int, function: int, counts: int) -> int:
     return 0
 
 
+@inner
+def is_set(flag: Value) -> Value:
+    return (~load(flag, kind=I8).equals(0)).convert("zext", I64)
+
+
+@outer
+def jumps(record: int) -> int:
+    jump = read_jump(record)
+    holds = is_set(jump.flag)
+    if jump.counter:
+        set_word(jump.counter, 0, word(jump.counter, 0) + jump.advance)
+        if word(jump.counter, 0) >= word(jump.limit, 0):
+            holds = 0
+    return 1 if holds == jump.on else 0
+
+
 def run_steps() -> Any:
     def kernel(seat: int, step: int, count: int, regions: int) -> int:
-        record, status = word(seat, t.RECORD), t.FINISHED
+        record, tally = word(seat, t.RECORD), word(seat, t.TALLY)
+        status, index = t.FINISHED, 0
         release(seat, t.RUNNING, 1)
-        for index in range(count):
+        while 0 <= index < count:
+            if tally:
+                set_word(tally, index, word(tally, index) + 1)
             length = word(step, 2)
             for field in range(length):
                 value = word(step, t.HEADER_WORDS + field)
@@ -127,14 +152,21 @@ def run_steps() -> Any:
                     base = word(regions, value >> t.OFFSET_BITS & t.REGION_MASK)
                     value = base + (value & t.OFFSET_MASK)
                 set_word(record, field, value)
-            fault = run_step(seat, word(step, 0), word(step, 1))
+            fault, steps, words = 0, 1, t.HEADER_WORDS + length
+            if word(step, 0) != t.JUMP:
+                fault = run_step(seat, word(step, 0), word(step, 1))
+            elif jumps(record):
+                jump = read_jump(record)
+                steps, words = jump.steps, jump.words
             if acquire(seat, t.CANCEL):
                 status = t.CANCELLED
                 break
             if fault:
                 status = index
                 break
-            step += 8 * (t.HEADER_WORDS + length)
+            index += steps
+            step += 8 * words
+        set_word(seat, t.NEXT, index)
         release(seat, t.RUNNING, 0)
         return status
 

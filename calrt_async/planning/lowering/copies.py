@@ -41,7 +41,7 @@ def copied(builder: Builder, x: View, order: Order | None = None, slack: int = 0
 
 def dense(builder: Builder, x: View, order: Order | None = None) -> View:
     """`x` without gaps in `order`, which is C order by default."""
-    return x if x.is_dense(order) else copied(builder, x, order)
+    return x if x.is_dense(order) else builder.derived(x, lambda: copied(builder, x, order))
 
 
 def packed_along(builder: Builder, x: View, axis: int) -> View:

@@ -204,6 +204,10 @@ def _tap_table(tap_bytes: int, piece: int, *taps: int) -> np.ndarray:
 
 def pack_at_run_time(builder: Builder, b: View) -> View:
     """Panels for each of the stacked matrices `b`, whose rows or columns must be contiguous."""
+    return builder.derived(b, lambda: _pack(builder, b))
+
+
+def _pack(builder: Builder, b: View) -> View:
     depth, columns = b.shape[-2:]
     out = builder.empty(FLOAT32, (*b.shape[:-2], target().padded(columns), depth))
     outer, (to, source) = coalesce(b.shape[:-2], [out.strides, b.strides])

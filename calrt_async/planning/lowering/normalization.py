@@ -91,7 +91,7 @@ def _batch_norm(
     """For those that could not be spelt out at load, as when the number of channels was open."""
     if op.training_mode or any(value.dtype != FLOAT32 for value in (x, *parameters)):
         return None
-    per_channel = (parameters[0].size, *[1] * (x.rank - 2))
+    per_channel = (*parameters[0].shape, *[1] * (x.rank - 1 - parameters[0].rank))
     scale, bias, mean, variance = (reshaped(builder, p, per_channel) for p in parameters)
     return _standardized(builder, x, mean, variance, op.epsilon, scale, bias)
 
