@@ -238,6 +238,8 @@ class RecurrenceRecord(NamedTuple):
     tile: int
     tap: int
     """The tile's only one: all of a hidden state."""
+    dots: int
+    """The block function to use instead if the weights are not packed, or else null."""
     activate: int
     activations: int
     """For each of a direction's, four float32: its place in `ACTIVATIONS`, alpha, beta and clip."""
@@ -255,7 +257,7 @@ class RecurrenceRecord(NamedTuple):
     weights: int
     weights_direction: int
     weights_gate: int
-    """Each gate has panels of its own."""
+    """Each gate is packed by itself."""
     bias: int
     bias_direction: int
     peepholes: int
@@ -308,6 +310,8 @@ class SuppressionRecord(NamedTuple):
     out: int
     total: int
 
+
+PLAIN_PRODUCT_DTYPES = ("float64", "int32", "uint32", "int64", "uint64")
 
 CELLS = {"RNN": (1, 1), "GRU": (3, 2), "linear GRU": (3, 1), "LSTM": (4, 1)}
 """The gates of each, and the phases of a step. A phase needs all units of the one before."""

@@ -20,7 +20,15 @@ from tests.support import every_kernel
 def test_kernels_match_numpy(name):
     if name == "avx2" and target().lanes <= 8:
         pytest.skip("this CPU is no wider than AVX2")
-    families = ("attention", "narrow", "products", "recurrent", "selection", "sweeps")
+    families = (
+        "attention",
+        "narrow",
+        "plain_products",
+        "products",
+        "recurrent",
+        "selection",
+        "sweeps",
+    )
     files = [str(Path(__file__).with_name(f"test_{family}.py")) for family in families]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-xq", "-p", "no:cacheprovider", *files],

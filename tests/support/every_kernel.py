@@ -73,6 +73,8 @@ def variants():
         "indexing.scatter": [()],
         "keys.count_grams": [()],
         "keys.look_up": [()],
+        "matmul.dots": [("float32",), ("int64",)],
+        "matmul.tiles": [("float64",), ("int32",), ("int64",)],
         "movement.copy": [()],
         "movement.pack": [()],
         "movement.resample": [(2,)],

@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from calrt_async.compiler.draft import Call, Editor
+from calrt_async.compiler.exact_formulas import FLOAT64
 from calrt_async.compiler.internal_ops import Affine, Suppress
-from calrt_async.core.dtypes import FLOAT32, INT64
+from calrt_async.core.dtypes import FLOAT32, INT64, INTEGERS, ONNX_NUMBERS
 from calrt_async.core.tensors import TensorInfo
+from calrt_async.kernels.records import PLAIN_PRODUCT_DTYPES
 from calrt_async.ops import elementwise as math
 from calrt_async.ops.base import Operator
+from calrt_async.ops.cast import Cast
 from calrt_async.ops.conv import Conv
 from calrt_async.ops.detection import NonMaxSuppression
 from calrt_async.ops.layout import Transpose
@@ -23,12 +26,15 @@ from calrt_async.ops.reductions import ReduceL1, ReduceL2, ReduceLogSum, ReduceS
 from calrt_async.ops.slicing import Slice
 from calrt_async.ops.views import Unsqueeze
 
+_PRODUCT_DTYPES = (FLOAT32, *map(np.dtype, PLAIN_PRODUCT_DTYPES))
+
 
 def decompose(edit: Editor, call: Call) -> str | None:
     if type(call.op) is NonMaxSuppression:
         return _suppression(edit, call.op, *call.inputs)
     rule = _RULES.get(type(call.op))
-    if rule is None or len(call.outputs) > 1 or not edit.scope.has_dtype(call.outputs[0], FLOAT32):
+    dtypes = _PRODUCT_DTYPES if rule is _gemm else (FLOAT32,)
+    if rule is None or len(call.outputs) > 1 or not edit.scope.has_dtype(call.outputs[0], *dtypes):
         return None
     return rule(edit, call.op, *call.inputs)
 
@@ -68,12 +74,23 @@ def _gemm(edit: Editor, op: Gemm, a: str, b: str, c: str = "") -> str | None:
             return scope.derive((name, "T"), lambda: scope.constants[name].T)
         return edit.emit(Transpose(perm=(1, 0)), name)
 
+    # Integers that are scaled go through float64, and others stay exact.
+    dtype, has_c = np.dtype(scope.dtype(edit.origin.outputs[0])), bool(c and op.beta)
+    is_scaled = op.alpha != 1 or (has_c and op.beta != 1)
+    wide = FLOAT64 if is_scaled and dtype in INTEGERS else dtype
+
+    def cast(name: str, to: np.dtype) -> str:
+        return name if wide == dtype else edit.emit(Cast(to=ONNX_NUMBERS[to]), name, dtype=to)
+
     def times(name: str, factor: float) -> str:
-        return name if factor == 1 else edit.emit(math.Mul(), name, scope.constant(factor, FLOAT32))
+        name = cast(name, wide)
+        if factor == 1:
+            return name
+        return edit.emit(math.Mul(), name, scope.constant(factor, wide), dtype=wide)
 
     a, b = transposed(a) if op.transA else a, transposed(b) if op.transB else b
     y = times(edit.emit(MatMul(), a, b), op.alpha)
-    return edit.emit(math.Add(), y, times(c, op.beta)) if c and op.beta else y
+    return cast(edit.emit(math.Add(), y, times(c, op.beta), dtype=wide) if has_c else y, dtype)
 
 
 def _batch_norm(edit: Editor, op: BatchNormalization, x: str, *parameters: str) -> str | None:

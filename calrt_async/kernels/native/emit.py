@@ -95,6 +95,11 @@ class Variable:
         builder().store(value.ir, self._slot)
 
 
+def on_stack(nbytes: int) -> Value:
+    """The address of that much room."""
+    return Value(cgutils.alloca_once(builder(), ir.ArrayType(I8, nbytes))).convert("ptrtoint", I64)
+
+
 def inner(generate: Callable[..., Any]) -> Any:
     """Make a generator callable from numba code, on integers and records. It returns an integer."""
 

@@ -12,7 +12,7 @@ from calrt_async.kernels.native import emit
 from calrt_async.kernels.native.calls import outer
 from calrt_async.kernels.native.cells import ADVANCE, Part, Rows
 from calrt_async.kernels.native.emit import Value, call, inner, lesser, reader, set_word, word
-from calrt_async.kernels.native.sweep import ceil_div
+from calrt_async.kernels.native.sweep import ceil_div, run_block
 from calrt_async.kernels.native.tile import PANEL, ROWS, padded, prefetch_step, prefetched
 from calrt_async.kernels.records import CELLS, RECURRENT_ROWS, RecurrenceRecord
 
@@ -91,6 +91,24 @@ def multiply_gates(
                 ahead += prefetched(r.size, step)
 
 
+@inner
+def dot_gates(r: Any, part: Part, rows: Rows, lines: Value, first: Value, gates: Value) -> None:
+    """The same from the weights as the model has them."""
+    for gate in emit.loop(first + gates, start=first):
+        matrix = r.weights + part.direction * r.weights_direction + gate * r.weights_gate
+        for row in emit.loop(rows.total):
+            out = rows.sums + (gate * rows.total + row) * part.stride
+            operands = [
+                (out, 0, 4),
+                (emit.load_word(lines, row), 0, 0),
+                (matrix + 4 * part.first_unit * r.size, 0, 4 * r.size),
+                (r.size, 0, 0),
+            ]
+            # The last vector's spare lanes must not hold what would slow the arithmetic.
+            emit.store(out + part.stride - emit.VECTOR_BYTES, emit.floats(0))
+            run_block(r.dots, operands, 1, part.units)
+
+
 def recur(cell: str) -> Any:
     gates, phases = CELLS[cell]
     early_gates = gates - (phases - 1)  # the last gate may have to wait for the others
@@ -132,7 +150,10 @@ def recur(cell: str) -> Any:
                 for index in range(rows.total):
                     set_word(recalled, index, first + word(numbers, index) * r.state_row)
                 lines, first_gate, count = recalled, early_gates, 1
-            multiply_gates(r, part, rows, lines, first_gate, count)
+            if r.dots:
+                dot_gates(r, part, rows, lines, first_gate, count)
+            else:
+                multiply_gates(r, part, rows, lines, first_gate, count)
             advance(r, part, rows)
         return 0
 

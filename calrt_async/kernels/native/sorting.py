@@ -95,7 +95,7 @@ class Sorter:
         self._keys, self._indices_at = keys, keys.size * (capacity + LANES)
         self._front = Variable(memory)
         self._back = Variable(memory + (keys.size + 4) * (capacity + LANES))
-        self._counts = Variable(Value(ir.ArrayType(I32, _BUCKETS)(ir.Undefined))).address
+        self._counts = emit.on_stack(4 * _BUCKETS)
 
     @property
     def entries(self) -> Entries:

@@ -1,17 +1,21 @@
 """Runs a block function over whole tensors, and turns generators into block functions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from calrt_async.kernels.native.calls import outer
 from calrt_async.kernels.native.emit import (
     Value,
     call,
+    constant,
     inner,
+    invoke,
     lesser,
     load_word,
+    on_stack,
     reader,
     set_word,
+    store,
     word,
 )
 from calrt_async.kernels.records import OPERAND_WORDS, SweepRecord
@@ -65,6 +69,15 @@ def block_function(generate: Callable[[Block], Value | None]) -> Any:
         return body(operands, row, column, rows, columns, sums, stride)
 
     return kernel
+
+
+def run_block(function: Value, operands: Sequence[Sequence[Any]], rows: Any, columns: Any) -> None:
+    """Emit a call of a block function that needs no scratch memory."""
+    words = [word for operand in operands for word in operand]
+    stack = on_stack(8 * len(words))
+    for index, value in enumerate(words):
+        store(stack + 8 * index, constant(value))
+    invoke(function, stack, *map(constant, (0, 0, rows, columns, 0, 0)))
 
 
 @outer

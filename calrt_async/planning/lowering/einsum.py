@@ -8,16 +8,18 @@ from calrt_async.core.tensors import TensorType
 from calrt_async.ops.einsum import Einsum
 from calrt_async.ops.matmul import MatMul
 from calrt_async.planning.builder import Builder
-from calrt_async.planning.lowering import gemm
+from calrt_async.planning.lowering import plain_products
 from calrt_async.planning.lowering.copies import reshaped
 from calrt_async.planning.lowering.lookup import lowers
+from calrt_async.planning.lowering.matmul import product_kernels
 from calrt_async.planning.lowering.pointwise import lower
 from calrt_async.planning.strides import View
 
 
-@lowers(Einsum, kernels=gemm.kernels_with_packing)
+@lowers(Einsum, kernels=product_kernels)
 def _einsum(builder: Builder, op: Einsum, result: TensorType, *operands: View) -> View | None:
-    if len(operands) != 2 or result.dtype != FLOAT32 or not all(x.size for x in operands):
+    has_kernel = result.dtype == FLOAT32 or result.dtype in plain_products.DTYPES
+    if len(operands) != 2 or not has_kernel or not all(x.size for x in operands):
         return None
     terms, output = op.labels([x.rank for x in operands])
     a, b = (_axes(term, x) for term, x in zip(terms, operands, strict=True))
@@ -39,7 +41,7 @@ def _einsum(builder: Builder, op: Einsum, result: TensorType, *operands: View) -
 
     left = grouped(operands[0], a, stack, rows, summed)
     right = grouped(operands[1], b, stack, summed, columns)
-    product_type = TensorType(FLOAT32, extents(stack, rows, columns))
+    product_type = TensorType(result.dtype, extents(stack, rows, columns))
     (product,) = lower(builder, MatMul(), [left, right], [product_type])
     order = stack + rows + columns
     spread = reshaped(builder, product, tuple(sizes.get(label, 1) for label in order))

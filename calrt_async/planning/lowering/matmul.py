@@ -11,11 +11,13 @@ from calrt_async.core.open_sizes import same
 from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.kernels.cache import KernelName
 from calrt_async.kernels.weight_formats import FLOATS, WeightFormat
+from calrt_async.ops.base import Operator
 from calrt_async.ops.matmul import MatMul
 from calrt_async.planning.builder import Builder
-from calrt_async.planning.lowering import gemm
+from calrt_async.planning.lowering import gemm, plain_products
 from calrt_async.planning.lowering.copies import copied, packed_along, padded, reshaped
 from calrt_async.planning.lowering.lookup import Declared, Sums, lowers
+from calrt_async.planning.lowering.plain_products import DOTS, TILES
 from calrt_async.planning.lowering.pointwise import stored
 from calrt_async.planning.lowering.sweep import sweep
 from calrt_async.planning.strides import View, coalesce
@@ -83,18 +85,29 @@ def _gather(builder: Builder, op: PackedGather, result: TensorType, indices: Vie
     return out.narrowed(result.rank - 1, 0, depth)
 
 
-@lowers(MatMul, kernels=gemm.kernels_with_packing)
+def product_kernels(op: Operator, a: Declared, *_: Declared | None) -> list[KernelName]:
+    if a.dtype in plain_products.DTYPES:
+        return [plain_products.kernel(name, a.dtype) for name in (TILES, DOTS)]
+    return gemm.kernels_with_packing(op, a)
+
+
+@lowers(MatMul, kernels=product_kernels)
 def _matmul(
     builder: Builder, _op: MatMul, result: TensorType, a: View, b: View
 ) -> Sums | View | None:
-    if a.dtype != FLOAT32 or not a.size:
+    is_plain = a.dtype in plain_products.DTYPES
+    if not (is_plain or a.dtype == FLOAT32) or not a.size:
         return None
-    if b.rank > 1 and (a.rank > 1 or b.rank == 2):
+    if not is_plain and b.rank > 1 and (a.rank > 1 or b.rank == 2):
         return _product(builder, a, b, result.shape)
+    stack = result.shape[: max(a.rank, b.rank, 2) - 2]
     a = a if a.rank > 1 else reshaped(builder, a, (1, a.size))
     b = b if b.rank > 1 else reshaped(builder, b, (b.size, 1))
-    shape = (*max(a.shape, b.shape, key=len)[:-2], a.shape[-2], b.shape[-1])
-    y = stored(builder, _product(builder, a, b, shape), shape)
+    shape = (*stack, a.shape[-2], b.shape[-1])
+    if is_plain:
+        y = plain_products.multiply(builder, a, b, shape)
+    else:
+        y = stored(builder, _product(builder, a, b, shape), shape)
     return reshaped(builder, y, result.shape)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from calrt_async.compiler.internal_ops import PackedMatMul, PackedRecurrent
 from calrt_async.core.dtypes import FLOAT32, INT64
-from calrt_async.core.open_sizes import deferred
+from calrt_async.core.open_sizes import deferred, nominal
 from calrt_async.core.tape import pinned
 from calrt_async.core.tensors import TensorType
 from calrt_async.kernels.cache import KernelName
@@ -24,7 +24,7 @@ from calrt_async.kernels.weight_formats import FLOATS
 from calrt_async.ops.recurrent import GRU, LSTM, RNN, Recurrent
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.costs import count_tasks, nanoseconds
-from calrt_async.planning.lowering import gemm
+from calrt_async.planning.lowering import gemm, plain_products
 from calrt_async.planning.lowering.copies import dense, packed_along, reshaped
 from calrt_async.planning.lowering.lookup import Declared, lowers
 from calrt_async.planning.lowering.pointwise import lower
@@ -32,6 +32,7 @@ from calrt_async.planning.lowering.sweep import block_size, ceil_div
 from calrt_async.planning.strides import View
 
 _ACTIVATE = ("cells.activate",)
+_DOTS = plain_products.kernel(plain_products.DOTS, FLOAT32)
 _WAVE_NS = 1_000_000  # so that cancellation is prompt
 _SHARED_BYTES = 512 << 10  # threads divide weights of this size, though they then meet at each tick
 _GATE_FLOPS = 64  # as many take as long as activating one unit of a gate does
@@ -47,7 +48,7 @@ def _kernels(layer: Recurrent) -> list[KernelName]:
 
 
 def _kernels_with_packing(op: Recurrent, x: Declared, *_: Declared | None) -> list[KernelName]:
-    return [PACK, *_kernels(op)] if x.dtype == FLOAT32 else []
+    return [PACK, _DOTS, *_kernels(op)] if x.dtype == FLOAT32 else []
 
 
 @lowers(RNN, GRU, LSTM, kernels=_kernels_with_packing)
@@ -57,36 +58,46 @@ def _unpacked(
     if x.dtype != FLOAT32 or not w.size:
         return None
     size = pinned(r.shape[2])
-    w = reshaped(builder, w, (op.directions * op.gates * size, w.shape[2]))
-    r = reshaped(builder, r, (op.directions * op.gates, size, size))
-    w = gemm.pack_at_run_time(builder, packed_along(builder, w, 1).transposed((1, 0)))
-    r = gemm.pack_at_run_time(builder, packed_along(builder, r, 2).transposed((0, 2, 1)))
-    return _recur(builder, op, size, x, w, r, *rest)
+    columns = op.directions * op.gates * size
+    w = reshaped(builder, packed_along(builder, w, 2), (columns, w.shape[2])).transposed((1, 0))
+    r = reshaped(builder, dense(builder, r), (op.directions * op.gates, size, size))
+    # Packing the weights takes longer than a few steps do.
+    if 0 < nominal(x.shape[0] * x.shape[1]) <= plain_products.THIN:
+        gates = builder.empty(FLOAT32, (*x.shape[:2], columns))
+        plain_products.launch(builder, plain_products.DOTS, gates, packed_along(builder, x, 2), w)
+        return _recur(builder, op, gates, r, *rest, dots=builder.kernels[_DOTS])
+    gates = _project(builder, x, gemm.pack_at_run_time(builder, w), columns)
+    return _recur(
+        builder, op, gates, gemm.pack_at_run_time(builder, r.transposed((0, 2, 1))), *rest
+    )
 
 
 @lowers(PackedRecurrent, kernels=lambda op, *_: _kernels(op.layer))
-def _packed(builder: Builder, op: PackedRecurrent, _y: TensorType, *inputs: View) -> list[View]:
-    return _recur(builder, op.layer, op.weight_shapes[1][2], *inputs)
+def _packed(
+    builder: Builder, op: PackedRecurrent, _y: TensorType, x: View, w: View, *rest: View
+) -> list[View]:
+    columns = math.prod(op.weight_shapes[0][:2])
+    return _recur(builder, op.layer, _project(builder, x, w, columns), *rest)
 
 
 def _recur(
     builder: Builder,
     layer: Recurrent,
-    size: int,
-    x: View,
-    w: View,
+    gates: View,
     r: View,
     bias: View | None = None,
     lengths: View | None = None,
     first_h: View | None = None,
     first_c: View | None = None,
     peepholes: View | None = None,
+    *,
+    dots: int = 0,
 ) -> list[View]:
-    """`w` and `r` are packed."""
+    """`gates` are the input's part of them. `r` is packed, unless there is a kernel for `dots`."""
     directions, (gate_count, phases) = layer.directions, CELLS[_cell(layer)]
     swap = (1, 0, 2) if layer.layout else (0, 1, 2)  # between the layer's layout and the first
-    steps, batch, _ = x.transposed(swap).shape
-    gates = _project(builder, x, w, directions * gate_count * size).transposed(swap)
+    gates = gates.transposed(swap)
+    (steps, batch, _), size = gates.shape, gates.shape[2] // (directions * gate_count)
     # Most models go on to join each row's directions, which is then no copy.
     y = builder.empty(FLOAT32, (steps, batch, directions, size), (*swap, 3))
     state = (directions, batch, size + -size % _LINE_UNITS)
@@ -103,10 +114,10 @@ def _recur(
         for first in (first_h, first_c)
     )
     activations = builder.constant(_activations(layer))
-    gate_bytes = 4 * size * target().padded(size)
+    gate_bytes = 4 * size * (size if dots else target().padded(size))
     cut = _cut(steps, batch, size, directions, gate_count, phases)
     record = RecurrenceRecord(
-        tile=builder.kernels[gemm.FLOAT_TILE],
+        tile=builder.kernels[gemm.FLOAT_TILE], dots=dots,
         tap=builder.constant(np.array([0, 4 * size], INT64)).address,
         activate=builder.kernels[_ACTIVATE], activations=activations.address,
         activations_direction=activations.strides[0],

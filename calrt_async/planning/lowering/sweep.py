@@ -15,6 +15,13 @@ _COLUMN_GRAIN = 64  # whole vectors, panels and cache lines on every target
 _ROW_GRAIN = 16  # so that transposes move whole squares
 
 
+class Cut(NamedTuple):
+    rows: int
+    columns: int
+    blocks: int
+    tasks: int
+
+
 def ceil_div(count: int, block: int) -> int:
     return -(-count // block)
 
@@ -37,17 +44,18 @@ def sweep(
     settings: Sequence[int] = (),
     whole: str = "",
     in_turn: bool = False,
+    cut: Cut | None = None,
 ) -> None:
     """The last two axes are the rows and columns of `block`. Missing ones count as 1.
 
     `whole` is "rows" or "columns" if the function must be given all of those at once. `settings`
     are numbers that it finds after the operands. With `in_turn`, blocks run one at a time,
-    and there must be some.
+    and there must be some. A function with needs of its own is given a `cut`.
     """
     missing = max(2 - len(extents), 0)
     *outer, rows, columns = (1,) * missing + tuple(extents)
     strides = [[0] * missing + list(own) for own in strides] if missing else strides
-    cut = _cut(math.prod(outer), rows, columns, flops, nbytes, whole)
+    cut = cut or _cut(math.prod(outer), rows, columns, flops, nbytes, whole)
     header = SweepRecord(
         block=block, operand_count=len(addresses) + len(settings), outer_rank=len(outer),
         rows=rows, columns=columns, row_block=cut.rows, column_block=cut.columns,
@@ -64,18 +72,11 @@ def sweep(
     builder.add(kind, builder.kernels[SWEEP], tasks, record, flops, nbytes, waves=waves)
 
 
-class _Cut(NamedTuple):
-    rows: int
-    columns: int
-    blocks: int
-    tasks: int
-
-
 @deferred
-def _cut(stacked: int, rows: int, columns: int, flops: int, nbytes: int, whole: str) -> _Cut:
+def _cut(stacked: int, rows: int, columns: int, flops: int, nbytes: int, whole: str) -> Cut:
     """A block's rows and columns, and how many blocks and tasks there are."""
     if not stacked * rows * columns:  # as a border of open width may be
-        return _Cut(rows, columns, 0, 0)
+        return Cut(rows, columns, 0, 0)
     tasks, row_block, column_block = count_tasks(flops, nbytes, each_core=4), rows, columns
     if tasks > 1 and stacked % tasks:
         parts = ceil_div(tasks, math.gcd(tasks, stacked)) if stacked < 4 * tasks else 1
@@ -84,4 +85,4 @@ def _cut(stacked: int, rows: int, columns: int, flops: int, nbytes: int, whole: 
         if whole != "columns":
             column_block = block_size(columns, parts // ceil_div(rows, row_block), _COLUMN_GRAIN)
     blocks = stacked * ceil_div(rows, row_block) * ceil_div(columns, column_block)
-    return _Cut(row_block, column_block, blocks, min(tasks, blocks))
+    return Cut(row_block, column_block, blocks, min(tasks, blocks))
