@@ -9,7 +9,6 @@ from calrt_async.engine.binding import Binding
 from calrt_async.engine.host import run_on_host
 from calrt_async.engine.program import Program, plan_key
 from calrt_async.engine.repeat import Repeat
-from calrt_async.errors import CalrtError
 from calrt_async.kernels.team import Seat
 from calrt_async.planning.plan_walk import picker
 
@@ -78,7 +77,7 @@ class BriefExecutor:
             for stage in self._stages:
                 if (left := stage(values, seat, left)) < 0:
                     return None
-        except CalrtError:
+        except Exception:
             return None
         finally:
             _spare_seats.append(seat)

@@ -193,6 +193,8 @@ class Executor:
             raise InputError(
                 f"output {self._program.outputs[index].name!r} is not a numeric tensor"
             )
+        if isinstance(y, list) and y and type(y[0]) is dict:  # A sequence has items of one kind.
+            return y.copy()
         if isinstance(y, list):
             return [item.copy() if isinstance(item, np.ndarray) else item for item in y]
         return None if y is None else y.copy()

@@ -16,6 +16,10 @@ GROUP_TREES: Final = 8
 
 SCAN_VECTORS: Final = 8
 
+# A word's hash is FNV-1a, cut to 63 bits so that its order is that of an int64.
+HASH_START, HASH_FACTOR, HASH_MASK = 0x4BF29CE484222325, 0x100000001B3, 2**63 - 1
+STARTS_CHARACTER, CONTINUES_CHARACTER = 1, 2
+
 
 def order_keys(numbers: np.ndarray) -> np.ndarray:
     """int64s in the order of the numbers. Both zeros get one key, and NaN gets the highest."""
@@ -112,3 +116,23 @@ class GramNode(NamedTuple):
     column: int
     """Of the n-gram that ends here, or -1."""
     first_child: int
+
+
+class LexiconRecord(NamedTuple):
+    kinds: int
+    """For each byte, 0 if it is no part of a word. Otherwise, its place in a character."""
+    least: int
+    """Characters in a word."""
+    entries: int
+    """A `LexiconEntry` for each word, by rising hash, and one more that matches no word."""
+    buckets: int
+    """For each value of a hash's top bits, the first entry that has it or a higher one."""
+    shift: int
+    spellings: int
+
+
+class LexiconEntry(NamedTuple):
+    hash: int
+    spelling: int
+    length: int
+    number: int

@@ -4,10 +4,11 @@ Python's own engine can backtrack for ever, holding the GIL. But it gives a toke
 the time that a call into RE2 takes, so it gets the plain patterns on which it cannot go back.
 """
 
+import contextlib
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from calrt_async.errors import InputError, ModelError
 from calrt_async.ops.extras import import_extra
@@ -16,8 +17,9 @@ from calrt_async.ops.extras import import_extra
 _ESCAPED: Final = r"\\(?:[wdWDtnr]|[ -/:-@\[-`{-~])"
 _LISTED: Final = rf"(?:[^\\\[\]\-&~|^]-[^\\\[\]\-&~|^]|[^\\\[\]\-&~|^]|{_ESCAPED})"
 _CHARACTER: Final = rf"(?:\[\^?{_LISTED}++\]|{_ESCAPED}|\\[sS]|[^\\\[\](){{}}.*+?|^$])"
-_RUN: Final = rf"(?P<one>{_CHARACTER})(?P=one)*(?:\+|\{{[1-9],\}})"
-_PLAIN: Final = rf"{_RUN}|{_CHARACTER}+|\\b(?:\\w)+(?:\+|\{{[1-9],\}})\\b"
+_REPEATED: Final = r"(?:\+|\{[1-9],\})"
+_RUN: Final = rf"(?P<one>{_CHARACTER})(?P=one)*{_REPEATED}|\\b(?:\\w)+{_REPEATED}\\b"
+_PLAIN: Final = rf"{_RUN}|{_CHARACTER}+"
 _LONGEST_PLAIN: Final = 256
 _BLANKS: Final = {r"\s": r"[\t\n\f\r ]", r"\S": r"[^\t\n\f\r ]"}  # Python's also has \v
 
@@ -36,21 +38,33 @@ def compile_re2(pattern: str, *, longest: bool = False) -> Any:
         raise ModelError(f"{pattern!r} is not an RE2 pattern: {error}") from error
 
 
+class Run(NamedTuple):
+    """As many bytes of UTF-8 as follow one another, if they make enough characters."""
+
+    members: list[bool]
+    least: int
+
+
 class PlainPattern:
     """A run of one kind of character, or a few in turn. No match lies inside a shorter one."""
 
-    def __init__(self, expression: re.Pattern[str]) -> None:
-        self._expression = expression
-        self._blanking = _blanking_table(expression)
+    def __init__(self, pattern: str) -> None:
+        spelt = re.sub(r"\\.", lambda escape: _BLANKS.get(escape[0], escape[0]), pattern)
+        self._pattern, self._expression = pattern, re.compile(spelt, re.ASCII)
+
+    def as_run(self, *, or_one: bool = False) -> Run | None:
+        """None if it matches something else, or tells apart characters beyond ASCII."""
+        is_one = or_one and re.fullmatch(_CHARACTER, self._pattern)
+        if not self._pattern.isascii() or not (is_one or re.fullmatch(_RUN, self._pattern)):
+            return None
+        matches, enough = self._expression.match, 2 * _LONGEST_PLAIN
+        members = [bool(matches(chr(code) * enough)) for code in range(256)]
+        sample = chr(members.index(True)) if any(members) else ""
+        return Run(members, next((n for n in range(1, enough) if matches(sample * n)), 1))
 
     def find_all(self, texts: list[str], least: int) -> list[list[str]]:
         """Each text's matches of at least `least` characters."""
-        if (table := self._blanking) is None:
-            rows = list(map(self._expression.findall, texts))
-        else:  # twice as fast again
-            rows = [
-                x.encode(errors="surrogatepass").translate(table).decode().split() for x in texts
-            ]
+        rows = list(map(self._expression.findall, texts))
         return rows if least == 1 else [[x for x in row if len(x) >= least] for row in rows]
 
     def split_all(self, rows: list[list[str]], least: int) -> list[list[str]]:
@@ -97,23 +111,9 @@ _Search = Callable[[bytes, int], tuple[int, int] | None]
 
 def compile_pattern(pattern: str) -> Pattern:
     if len(pattern) <= _LONGEST_PLAIN and re.fullmatch(_PLAIN, pattern):
-        spelt = re.sub(r"\\.", lambda escape: _BLANKS.get(escape[0], escape[0]), pattern)
-        try:
-            return PlainPattern(re.compile(spelt, re.ASCII))
-        except re.error:  # such as a range that runs backwards, which RE2 will also refuse
-            pass
+        with contextlib.suppress(re.error):  # such as a backward range, which RE2 will also refuse
+            return PlainPattern(pattern)
     return Re2Pattern(pattern)
-
-
-def _blanking_table(expression: re.Pattern[str]) -> bytes | None:
-    """For any run of listed ASCII characters, none a blank: what turns all others into blanks."""
-    pattern = expression.pattern
-    if not (pattern.isascii() and re.fullmatch(rf"{_CHARACTER}\+", pattern)):
-        return None
-    kept = [chr(code) for code in range(256) if expression.match(chr(code))]
-    if any(each.isspace() or not each.isascii() for each in kept):
-        return None
-    return bytes(code if chr(code) in kept else ord(" ") for code in range(256))
 
 
 def _matches(search: _Search, text: bytes, least: int) -> Iterator[str]:

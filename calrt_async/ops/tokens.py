@@ -8,12 +8,12 @@ import numpy as np
 
 from calrt_async.core import dtypes
 from calrt_async.core.limits import check_size
-from calrt_async.core.tensors import Shape, TensorType
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import InputError, ModelError
 from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import require_at_least, require_dtype, require_rank
 from calrt_async.ops.extras import import_extra
-from calrt_async.ops.patterns import Pattern, compile_pattern
+from calrt_async.ops.patterns import Pattern, PlainPattern, Run, compile_pattern
 
 _MARKS: Final = ("\x02", "\x03")
 _HASHED: Final = {*map(np.dtype, ["i4", "u4", "i8", "u8", "f4", "f8"]), dtypes.STRING}
@@ -46,21 +46,25 @@ class Tokenizer(Operator):
         return tuple(map(compile_pattern, self.separators or (self.tokenexp,)))
 
     def compute(self, x: np.ndarray) -> np.ndarray:
-        rows, shape = self.cut(x)
-        for row in rows:
-            row += [self.pad_value] * (shape[-1] - len(row))
-        return np.fromiter(chain.from_iterable(rows), object, x.size * shape[-1]).reshape(shape)
-
-    def cut(self, x: np.ndarray) -> tuple[list[list[str]], Shape]:
-        """Each text's tokens, and the shape that they have once they are padded."""
-        if x.dtype is not dtypes.STRING or not 1 <= x.ndim <= 2:
-            require_dtype(TensorType.of(x), {dtypes.STRING})
-            require_rank(TensorType.of(x), 1, 2)
-        rows = self._tokens(x.ravel().tolist())
+        rows = self._tokens(list_texts(x))
         if self.mark and any(rows):
             rows = [[_MARKS[0], *row, _MARKS[1]] for row in rows]
-        check_size(shape := (*x.shape, max(map(len, rows), default=0)), x.itemsize)
-        return rows, shape
+        width = max(map(len, rows), default=0)
+        check_size(shape := (*x.shape, width), x.itemsize)
+        for row in rows:
+            row += [self.pad_value] * (width - len(row))
+        return np.fromiter(chain.from_iterable(rows), object, x.size * width).reshape(shape)
+
+    def as_words(self) -> Run | None:
+        """What its tokens are, if each byte tells by itself whether it belongs to one."""
+        plain = [each for each in self.patterns if isinstance(each, PlainPattern)]
+        runs = [run for each in plain if (run := each.as_run(or_one=bool(self.separators)))]
+        if self.mark or not runs or len(runs) < len(self.patterns):
+            return None
+        if not self.separators:
+            return Run(runs[0].members, max(runs[0].least, self.mincharnum))
+        members = [not any(run.members[code] for run in runs) for code in range(256)]
+        return Run(members, self.mincharnum) if all(run.least == 1 for run in runs) else None
 
     def _tokens(self, texts: list[str]) -> list[list[str]]:
         if not self.patterns:
@@ -71,6 +75,13 @@ class Tokenizer(Operator):
         for pattern in self.patterns:
             rows = pattern.split_all(rows, self.mincharnum)
         return rows
+
+
+def list_texts(x: np.ndarray) -> list[str]:
+    if x.dtype is not dtypes.STRING or not 1 <= x.ndim <= 2:
+        require_dtype(TensorType.of(x), {dtypes.STRING})
+        require_rank(TensorType.of(x), 1, 2)
+    return x.ravel().tolist()
 
 
 @operator("MurmurHash3", domain="com.microsoft")

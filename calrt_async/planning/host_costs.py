@@ -6,6 +6,7 @@ from typing import Any, Final
 
 import numpy as np
 
+from calrt_async.compiler.passes.classic.words import NumberWords
 from calrt_async.ops import views
 from calrt_async.ops.base import Operator
 from calrt_async.ops.layout import Concat
@@ -18,7 +19,7 @@ from calrt_async.ops.tokens import Tokenizer
 _CALL_NS: Final = 1500
 _ITEM_NS: Final = 100  # to look up or to make one Python object
 _MOVE_NS: Final = 10  # to copy a reference to one
-_CASE_NS, _TOKENS_NS = 2, 15  # for each character of a text
+_CASE_NS, _WORDS_NS, _TOKENS_NS = 1, 4, 20  # for each character of a text
 _MOST_TEXTS: Final = 100  # which bounds their padding too
 
 _LOOK_UPS: Final = {
@@ -38,8 +39,8 @@ def of_conversion(op: Operator) -> Callable[[Any], float] | None:
         return lambda x: _CALL_NS + 2 * _ITEM_NS * len(x) + width // 4
     if type(op) is StringNormalizer:
         return lambda x: _of_texts(x, _CASE_NS)
-    if type(op) is tables.TranslateTokens:
-        op = op.tokenizer
+    if type(op) is NumberWords:
+        return lambda x: _of_texts(x, _WORDS_NS)
     if type(op) is Tokenizer and all(type(each) is PlainPattern for each in op.patterns):
         each = _TOKENS_NS * len(op.patterns) or _ITEM_NS
         return lambda x: _of_texts(x, each)

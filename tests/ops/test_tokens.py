@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx import helper
 
 from calrt_async.errors import InputError, ModelError
 from calrt_async.ops import patterns
 from tests.support.differential import assert_node_agrees, run_outputs
+from tests.support.models import graph_model, run_compiled, run_onnxruntime
 
 TEXTS = st.lists(st.text("abé1_ .-\n\v", max_size=9), min_size=1, max_size=4).map(
     lambda texts: np.array(texts, object)
@@ -47,6 +49,34 @@ def test_tokens_are_those_that_re2_finds(pattern):
 def test_marks_padding_and_several_separators(texts, mark, separators):
     assert_node_agrees("Tokenizer", texts[None], **tokenizer(separators=separators, mark=mark))
     assert_node_agrees("Tokenizer", texts, **tokenizer(tokenexp=".", mark=mark))
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        *({"tokenexp": pattern} for pattern in PLAIN),
+        {"tokenexp": r"\S+", "mincharnum": 2},
+        {"separators": [" ", r"\.", r"[_\-]+"], "mincharnum": 2},
+        {"separators": [r"\W"]},
+        {"separators": ["a{2,}"]},
+        {"tokenexp": "[ab]+", "mark": 1},
+    ],
+)
+def test_tokens_are_counted_whether_or_not_a_kernel_finds_them(attributes):
+    texts = np.random.default_rng(0).choice(list("aabbé1_   .-\n"), (60, 12))
+    texts = np.array(["", "a", *map("".join, texts)], object)
+    singles = ["a", "b", "é", "ab", "aa", "aé", "éb", "bab", "#", "\x02"]
+    pairs = ["a", "b", "aa", "#", "#", "#"]
+    counting = helper.make_node(
+        "TfIdfVectorizer", ["tokens"], ["y"], mode="TF", min_gram_length=1, max_gram_length=2,
+        max_skip_count=1, pool_strings=singles + pairs, ngram_counts=[0, len(singles)],
+        ngram_indexes=range(len(singles) + 3),
+    )  # fmt: skip
+    nodes = [helper.make_node("Tokenizer", ["x"], ["tokens"], **tokenizer(**attributes)), counting]
+    for feed in ({"x": texts}, {"x": texts[:1]}, {"x": texts[2:3]}):
+        model = graph_model(nodes, feed, ["y"])
+        model.opset_import.add(domain="com.microsoft", version=1)
+        np.testing.assert_array_equal(run_compiled(model, feed), run_onnxruntime(model, feed))
 
 
 def test_a_pattern_that_would_backtrack_for_ever():

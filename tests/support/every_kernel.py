@@ -73,6 +73,7 @@ def variants():
         "indexing.scatter": [()],
         "keys.count_grams": [()],
         "keys.look_up": [()],
+        "keys.number_words": [()],
         "matmul.dots": [("float32",), ("int64",)],
         "matmul.tiles": [("float64",), ("int32",), ("int64",)],
         "movement.copy": [()],

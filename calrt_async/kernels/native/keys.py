@@ -1,10 +1,21 @@
-"""Numbers as integer keys: look-ups in a table, and n-grams in a trie."""
+"""Searches among integer keys: numbers in a table, n-grams in a trie, and words by their hash."""
 
 from typing import Any
 
 from llvmlite import ir
 
-from calrt_async.kernels.classic import NAN_KEY, NUMBER_TYPES, GramNode, GramsRecord
+from calrt_async.kernels.classic import (
+    HASH_FACTOR,
+    HASH_MASK,
+    HASH_START,
+    NAN_KEY,
+    NUMBER_TYPES,
+    STARTS_CHARACTER,
+    GramNode,
+    GramsRecord,
+    LexiconEntry,
+    LexiconRecord,
+)
 from calrt_async.kernels.native import emit
 from calrt_async.kernels.native.emit import (
     F32,
@@ -26,8 +37,9 @@ from calrt_async.kernels.native.sweep import Block, block_function
 
 F64 = ir.DoubleType()
 _NODE_BYTES = 8 * len(GramNode._fields)
+_ENTRY_BYTES = 8 * len(LexiconEntry._fields)
 
-read_grams = emit.reader(GramsRecord)
+read_grams, read_lexicon = emit.reader(GramsRecord), emit.reader(LexiconRecord)
 
 
 def read_number(address: Value, source: int) -> Value:
@@ -128,5 +140,65 @@ def count_grams() -> Any:
     def kernel(record: int, task: int, scratch: int) -> int:
         r = read_grams(record)
         return _count_rows(r, task % r.tasks * r.task_rows, task // r.tasks + 1)
+
+    return kernel
+
+
+def _byte(address: Value) -> Value:
+    return load(address, kind=emit.I8).convert("zext", I64)
+
+
+def _number_of(r: Any, word: Value, length: Value, key: Value) -> Value:
+    first, end = (load_word(r.buckets, (key >> r.shift) + i) for i in range(2))
+    found = _search(r.entries + _ENTRY_BYTES * first, end - first, _ENTRY_BYTES, key)
+    entry = LexiconEntry._make(load_word(found, i) for i in range(len(LexiconEntry._fields)))
+    is_likely, difference = (
+        key.equals(entry.hash) & length.equals(entry.length),
+        Variable(constant(0)),
+    )
+    for index in loop(select(is_likely, length, 0)):
+        difference.value |= _byte(word + index) ^ _byte(index + r.spellings + entry.spelling)
+    return select(is_likely & difference.value.equals(0), entry.number, -1)
+
+
+@emit.inner
+def _number_text(r: Any, text: Value, length: Value, numbers: Value) -> Value:
+    """Gives the count of words."""
+    place, count = Variable(text), Variable(constant(0))
+
+    def kind() -> Value:
+        found = Variable(constant(0))
+        with when(place.value < text + length):
+            found.value = _byte(r.kinds + _byte(place.value))
+        return found.value
+
+    for _ in loop_while(lambda: place.value < text + length):
+        start, characters = place.value, Variable(constant(0))
+        key = Variable(constant(HASH_START))
+        for _ in loop_while(lambda: kind() > 0):
+            characters.value += kind() & STARTS_CHARACTER
+            key.value = (key.value ^ _byte(place.value)) * HASH_FACTOR
+            place.value += 1
+        with when(characters.value >= r.least):
+            number = _number_of(r, start, place.value - start, key.value & HASH_MASK)
+            store(numbers + 4 * count.value, number.convert("trunc", I32))
+            count.value += 1
+        place.value += 1
+    return count.value
+
+
+def number_words() -> Any:
+    """`sizes` has each text's length in bytes, and gets its count of words instead."""
+    word, set_word = emit.word, emit.set_word
+
+    def kernel(record: int, text: int, sizes: int, texts: int, numbers: int) -> int:
+        r = read_lexicon(record)
+        for index in range(texts):
+            length = word(sizes, index)
+            count = _number_text(r, text, length, numbers)
+            set_word(sizes, index, count)
+            text += length
+            numbers += 4 * count
+        return 0
 
     return kernel

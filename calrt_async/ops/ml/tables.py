@@ -1,8 +1,8 @@
 """Operators that look values up: categories on the way in, and labels on the way out."""
 
-from functools import cached_property, reduce
+from functools import cached_property
 from itertools import repeat
-from operator import iadd, itemgetter
+from operator import itemgetter
 from struct import pack_into
 from typing import Any, Final
 
@@ -17,7 +17,6 @@ from calrt_async.ops.base import Operator, operator
 from calrt_async.ops.checks import require_dtype
 from calrt_async.ops.ml import DOMAIN
 from calrt_async.ops.ml.scores import label_array
-from calrt_async.ops.tokens import Tokenizer
 
 _FEW: Final = 100  # keys, for which a call into numpy is not worth while
 
@@ -78,27 +77,6 @@ class Translate(Operator):
 
     def compute(self, x: np.ndarray) -> np.ndarray:
         return self.table.look_up(x)
-
-
-@attrs.frozen
-class TranslateTokens(Operator):
-    """A `Tokenizer` and then `Translate`, without a tensor of padded strings between them."""
-
-    dynamic = True
-
-    tokenizer: Tokenizer
-    table: Table
-
-    def compute(self, x: np.ndarray) -> np.ndarray:
-        rows, shape = self.tokenizer.cut(x)
-        if len(rows) == 1:
-            return self.table.find(rows[0], shape)
-        tokens = reduce(iadd, rows, list[str]())
-        y = empty(shape, self.table.values.dtype)
-        y.fill(self.table.find([self.tokenizer.pad_value], ()))
-        lengths = np.array([*map(len, rows)], int).reshape(*x.shape, 1)
-        y[np.arange(shape[-1]) < lengths] = self.table.find(tokens, (len(tokens),))
-        return y
 
 
 @operator("OneHotEncoder", domain=DOMAIN)

@@ -7,12 +7,13 @@ import numpy as np
 
 from calrt_async.compiler.classic_ops import LookUp
 from calrt_async.compiler.draft import Editor
+from calrt_async.compiler.passes.classic.words import number_words
 from calrt_async.core.dtypes import ONNX_NUMBERS
 from calrt_async.core.tensors import Dimension
 from calrt_async.kernels.classic import NUMBER_TYPES, order_keys
 from calrt_async.ops.base import Operator
 from calrt_async.ops.cast import Cast
-from calrt_async.ops.ml.tables import Table, Translate, TranslateTokens
+from calrt_async.ops.ml.tables import Table, Translate
 from calrt_async.ops.tokens import Tokenizer
 from calrt_async.ops.views import Flatten, Reshape, Squeeze, Unsqueeze
 
@@ -53,7 +54,7 @@ def _translate(edit: Editor, table: Table, x: str, *, reshapes: int = 4) -> str:
         if reshapes and (view := edit.made_by(x, Flatten, Reshape, Squeeze, Unsqueeze, uses=1)):
             numbers = _translate(edit, table, view.inputs[0], reshapes=reshapes - 1)
             return edit.emit(view.op, numbers, *view.inputs[1:], dtype=dtype, like=x)
-        if not table.is_strict and (cut := edit.made_by(x, Tokenizer, uses=1)):
-            op = TranslateTokens(cast(Tokenizer, cut.op), table)
+        cut = edit.made_by(x, Tokenizer, uses=1)
+        if cut and (op := number_words(cast(Tokenizer, cut.op), table)):
             return edit.emit(op, *cut.inputs, dtype=dtype, like=x)
     return edit.emit(Translate(table), x, dtype=dtype, like=x)
