@@ -15,6 +15,7 @@ from calrt_async.compiler.internal_ops import (
     Centre,
     Encode,
     Quotient,
+    Total,
     Whole,
 )
 from calrt_async.core.dtypes import BOOL, FLOAT32, HALVES, INT64, ONNX_DTYPES
@@ -190,7 +191,8 @@ _POWERS: dict[float, Callable[[Symbol], Symbol]] = {
 _READABLE = (FLOAT32, INT64, INT32, INT8, UINT8, BOOL)
 
 OPERATORS = (
-    *ON_FLOATS, *TESTS, *_LOGIC, elementwise.Pow, elementwise.Where, Cast, Centre, Encode, Whole,
+    *ON_FLOATS, *TESTS, *_LOGIC, elementwise.Pow, elementwise.Where, Cast,
+    Centre, Total, Encode, Whole,
 )  # fmt: skip
 
 
@@ -215,6 +217,8 @@ def expression(
         return partial(apply, "where"), FLOAT32
     if kind is Centre and kinds <= set(_READABLE):
         return lambda x, zero: apply("float", x) - apply("float", zero), FLOAT32
+    if kind is Total:
+        return lambda x, y: apply("float", x + y), FLOAT32
     if isinstance(op, Encode) and dtypes[0] == FLOAT32 and dtypes[1] in _READABLE:
         return partial(_encode, op), op.dtype
     if isinstance(op, Whole) and kinds == {FLOAT32}:

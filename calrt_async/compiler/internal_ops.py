@@ -53,6 +53,11 @@ class Centre(KernelOnly):
 
 
 @attrs.frozen
+class Total(Centre):
+    """The sum of two int32, as a float."""
+
+
+@attrs.frozen
 class Encode(KernelOnly):
     """Round, add a zero point and saturate."""
 

@@ -34,6 +34,10 @@ MAX_PLANS = 512
 MAX_PLAN_BYTES = 64 << 20
 _TRIAL_EXTENT = 64
 _COMPARED_BYTES = 1 << 20
+_SAVE_AGAIN = (
+    "ONNX Runtime laid this file out for one CPU. Load the original, or have it saved at the level "
+    "ORT_ENABLE_EXTENDED"
+)
 _WAYS_OUT = (
     "Write a custom operator and pass it as Runtime(operators=[...]) (docs/custom-operators.md), "
     "or install the ONNX Runtime plugin (examples/calrt-onnxruntime) and load the model with "
@@ -96,7 +100,9 @@ def _create_operators(
         except Exception as error:
             raise_for(node, error, ModelError)
     if refusals:
-        raise UnsupportedError(f"unsupported operators: {', '.join(refusals)}. {_WAYS_OUT}")
+        is_blocked = any(name.startswith("com.microsoft.nchwc.") for name in refusals)
+        advice = _SAVE_AGAIN if is_blocked else _WAYS_OUT
+        raise UnsupportedError(f"unsupported operators: {', '.join(refusals)}. {advice}")
     return created
 
 

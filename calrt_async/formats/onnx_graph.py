@@ -194,11 +194,13 @@ class GraphReader:
             local: self._values[name] for local, name in inputs.items() if name in self._values
         }
         found = self._inference.output_types(schema, proto, types, values)
-        if found is None:
-            return None
-        for name, info in zip(node.outputs, found, strict=True):
+        is_valid = found is not None
+        if not is_valid:  # Our operator may take shapes that onnx does not, and dtypes still hold.
+            bare = {local: attrs.evolve(info, shape=None) for local, info in types.items()}
+            found = self._inference.output_types(schema, proto, bare, {})
+        for name, info in zip(node.outputs, found or (), strict=False):
             self._record_type(name, info)
-        return types
+        return types if is_valid else None
 
     def _trust_declared_dtypes(self, proto: onnx.NodeProto, node: Node, scope: _Scope) -> None:
         """Only the file says what a custom operator returns. Its shapes may well be stale."""

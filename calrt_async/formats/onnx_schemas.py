@@ -54,6 +54,9 @@ class Schema:
         values: Mapping[str, np.ndarray],
     ) -> list[TensorInfo | None] | None:
         """The types of the node's outputs, from those of all its inputs; None if it is invalid."""
+        signal = types.get(node.input[0]) if node.op_type == "STFT" and node.input else None
+        if signal and signal.shape and len(signal.shape) == 2:  # as PyTorch exports a real one
+            types = {**types, node.input[0]: attrs.evolve(signal, shape=(*signal.shape, 1))}
         data = {name: numpy_helper.from_array(value) for name, value in values.items()}
         protos = {name: _type_proto(info) for name, info in types.items()}
         imports = [helper.make_opsetid(self._schema.domain, self._opset)]

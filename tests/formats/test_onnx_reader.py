@@ -210,9 +210,9 @@ def test_an_old_reshape_to_a_computed_shape_has_a_rank(read):
     assert len(read(parse_model(text, opset=11)).graph.outputs[0].shape) == 3
 
 
-def test_failed_inference_leaves_a_gap(read):
+def test_failed_inference_leaves_only_the_dtype(read):
     graph = read(parse_model("g (float[2] a, float[3] b) => (y) { y = Add(a, b) }")).graph
-    assert "y" not in graph.types
+    assert (graph.types["y"].dtype, graph.types["y"].shape) == (np.float32, None)
 
 
 @pytest.mark.parametrize(

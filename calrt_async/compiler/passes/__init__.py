@@ -58,7 +58,11 @@ def optimise(draft: Draft, disable: Collection[str]) -> None:
         ("hoist", hoisting.multiply_all_rows),
         ("pack", packing.Packer(winograd="winograd" not in disable)),
     )
-    apply(("pack", matrices.Tables(draft)), ("fuse", divisions.multiply_instead))
-    apply(("hoist", hoisting.hoist))
+    apply(
+        ("pack", matrices.Tables(draft)),
+        ("fuse", quantized.fuse_integer_bias),
+        ("fuse", divisions.multiply_instead),
+        ("hoist", hoisting.hoist),
+    )
     if "fuse" not in disable:
         fusion.fuse(draft, draft.shape_derived())

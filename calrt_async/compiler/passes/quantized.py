@@ -6,8 +6,19 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from calrt_async.compiler.draft import Call, Editor, Scope
-from calrt_async.compiler.internal_ops import INT8, INT32, UINT8, Affine, Centre, Encode
+from calrt_async.compiler.draft import Call, Editor, Scope, Watch
+from calrt_async.compiler.internal_ops import (
+    INT8,
+    INT32,
+    UINT8,
+    Affine,
+    Centre,
+    Encode,
+    PackedConv,
+    PackedMatMul,
+    Total,
+    Whole,
+)
 from calrt_async.compiler.passes.decompose import per_channel
 from calrt_async.core.dtypes import FLOAT32, ONNX_NUMBERS
 from calrt_async.ops import elementwise as math
@@ -35,6 +46,8 @@ def use_integer_products(edit: Editor, call: Call) -> str | None:
     op, scope = call.op, edit.scope
     if type(op) in (q.QLinearConv, q.QLinearMatMul):
         return _from_qlinear(edit, call)
+    if _is_to_float(op):
+        return _from_cast_product(edit, call.inputs[0])
     if type(op) not in (Conv, MatMul, Gemm, MaxPool):
         return None
     x_call = edit.made_by(call.inputs[0], q.DequantizeLinear)
@@ -78,16 +91,69 @@ def _from_qlinear(edit: Editor, call: Call) -> str | None:
     x, w = Codes(*call.inputs[:3]), Codes(*call.inputs[3:6])
     rank = len(scope.shape(w.codes) or ())
     fits = _is_per_tensor(scope, x) and _is_per_tensor(scope, Codes(y_zero, y_scale, y_zero))
-    if not fits or not _is_constant(scope, w) or (rank != 2) != isinstance(call.op, Convolution):
+    if not fits:
         return None
-    y = _multiply(edit, call.op, x, w)
+    is_conv = isinstance(call.op, Convolution)
+    if _is_constant(scope, w) and (rank != 2) == is_conv:
+        y, scale = _multiply(edit, call.op, x, w), _joint_scale(edit, x, w)
+    elif is_conv or not _is_per_tensor(scope, w):
+        return None
+    elif rank < 2 and any(scope.shape(name) for name in (x.scale, w.scale, y_scale, y_zero)):
+        return None  # their axis would stay on a product of two vectors
+    elif y := _multiply_as_floats(edit, x.codes, w.codes, x.zero, w.zero):
+        scale = edit.emit(math.Mul(), w.scale, x.scale, like=w.scale)
+    else:
+        return None
     if len(call.inputs) > 8 and call.inputs[8]:
         bias = _to_float(edit, per_channel(edit, call.inputs[8], rank))
         y = edit.emit(math.Add(), y, bias, dtype=FLOAT32)
-    scale = _joint_scale(edit, x, w)
     ratio = edit.emit(math.Div(), scale, y_scale, like=scale)
     y = edit.emit(math.Mul(), y, ratio, dtype=FLOAT32)
     return edit.emit(Encode(scope.dtype(y_zero) or UINT8), y, y_zero)
+
+
+def _from_cast_product(edit: Editor, sums: str) -> str | None:
+    product = edit.made_by(sums, q.MatMulInteger, uses=1)
+    if product is None or edit.watch == Watch.BITS:
+        return None
+    weights = edit.scope.constants.get(product.inputs[1])
+    if weights is not None and weights.ndim == 2:  # those are packed
+        return None
+    return _multiply_as_floats(edit, *product.inputs) or None
+
+
+def _multiply_as_floats(edit: Editor, a: str, b: str, a_zero: str = "", b_zero: str = "") -> str:
+    """For codes on both sides that only a run gives, as in attention. Empty if they do not suit.
+
+    Sums are exact up to 2**24, where their conversion would begin to round as well.
+    """
+    scope, pairs = edit.scope, ((a, a_zero), (b, b_zero))
+    for codes, zero in pairs:
+        dtype = scope.dtype(codes)
+        if dtype is None or dtype not in BYTES or scope.shape(codes) == ():
+            return ""
+        if zero and not (scope.has_dtype(zero, dtype) and scope.shape(zero) in ((), (1,))):
+            return ""
+    centred = [
+        edit.emit(Centre(), codes, zero or scope.constant(0, UINT8), dtype=FLOAT32, like=codes)
+        for codes, zero in pairs
+    ]
+    return edit.emit(MatMul(), *centred, dtype=FLOAT32)
+
+
+def fuse_integer_bias(edit: Editor, call: Call) -> str | None:
+    """The dynamic quantizer adds a bias in int32, between a product and its conversion."""
+    add = edit.made_by(call.inputs[0], math.Add, uses=1) if _is_to_float(call.op) else None
+    if add is None or not all(edit.scope.has_dtype(x, INT32) for x in add.inputs):
+        return None
+    if any(edit.made_by(x, Whole) for x in add.inputs):  # in a formula, it would remain a float
+        return None
+    follows_product = any(edit.made_by(x, PackedConv, PackedMatMul) for x in add.inputs)
+    return edit.emit(Total(), *add.inputs) if follows_product else None
+
+
+def _is_to_float(op: Operator) -> bool:
+    return type(op) is Cast and op.to == ONNX_NUMBERS[FLOAT32]
 
 
 def _multiply(edit: Editor, op: Operator, x: Codes, w: Codes) -> str:

@@ -33,6 +33,7 @@ def _recurrent(node: NodeFacts) -> BatchAxis | Sequence[BatchAxis | None]:
 
 _POINTWISE = (
     Pointwise, internal.Affine, internal.Quotient, internal.Centre, internal.Encode, internal.Whole,
+    internal.Total,
 )  # fmt: skip
 
 INTERNAL_RULES: dict[type[Operator], Rule] = dict.fromkeys(_POINTWISE, RULES["Add"]) | {
