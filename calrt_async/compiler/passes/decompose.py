@@ -78,6 +78,8 @@ def _gemm(edit: Editor, op: Gemm, a: str, b: str, c: str = "") -> str | None:
     dtype, has_c = np.dtype(scope.dtype(edit.origin.outputs[0])), bool(c and op.beta)
     is_scaled = op.alpha != 1 or (has_c and op.beta != 1)
     wide = FLOAT64 if is_scaled and dtype in INTEGERS else dtype
+    if wide != dtype and c and not scope.has_dtype(c, dtype):  # the cast would hide that fault
+        return None
 
     def cast(name: str, to: np.dtype) -> str:
         return name if wide == dtype else edit.emit(Cast(to=ONNX_NUMBERS[to]), name, dtype=to)

@@ -73,8 +73,7 @@ class _Cut(NamedTuple):
 @deferred
 def _cut(rows: int, count: int, most: int) -> _Cut:
     box_flops = _BOX_FLOPS + _PAIR_FLOPS * most
-    # Only the data decides the work. The guess is that a tenth of the boxes come to be tried.
-    flops = rows * count * box_flops // 10
+    flops = rows * count * box_flops  # at worst, so that no long request is taken for a brief one
     block = max(block_size(rows, count_tasks(flops, 0)), 1)
     boxes = max(int(_WAVE_NS / nanoseconds(block * box_flops, 0)), 1)
     tasks, waves = max(ceil_div(rows, block), 1), ceil_div(count, boxes) + 1

@@ -21,7 +21,7 @@ from calrt_async.planning.strides import View, coalesce
 LONGEST_AXIS = 2**31 - 64  # indices are int32, and the last vector's run on past the end
 _FEWEST_SORTED = 32
 _SHORT_AXIS, _FEWEST_LANES = 24, 4  # to here, a lane for each result beats a vector for each
-_SCAN_FLOPS, _RESULT_FLOPS, _SORT_FLOPS = 8, 200, 400
+_SCAN_FLOPS, _RESULT_FLOPS, _SORT_FLOPS = 8, 200, 800
 """As many take as long as looking at an element, giving a result, and sorting an entry do."""
 
 
