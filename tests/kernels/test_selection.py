@@ -57,12 +57,15 @@ def test_top_k(data, dtype, largest):
 
 
 @pytest.mark.parametrize("k", [3, 200, 3000])
-@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.int8])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64, np.int8])
 def test_top_k_of_long_rows_in_any_order(dtype, k):
-    x = random(3, 3000, dtype=dtype)
+    x = random(4, 3000, dtype=dtype)
     x[1].sort()
     x[2, ::-1].sort()
-    check_top(x, k)
+    if np.dtype(dtype).kind == "f":  # the first to be sorted are worse than even these
+        x[3, :500], x[3, 500:-2] = np.nan, -np.inf
+    for largest in (0, 1):
+        check_top(x, k, largest=largest)
 
 
 def test_a_sort_that_outgrows_the_scratch_memory():

@@ -1,5 +1,7 @@
 """Block functions that find the best elements along an axis, which is shorter than 2**31."""
 
+import operator
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -21,6 +23,8 @@ from calrt_async.kernels.native.emit import (
 )
 from calrt_async.kernels.native.sorting import Keys, Sorter
 from calrt_async.kernels.native.sweep import Block, block_function
+
+_SKIP = 4  # vectors that are dismissed together, as most of a long row is
 
 
 def _indices(first: Value) -> Value:
@@ -61,7 +65,7 @@ def best(dtype: str, takes_last: bool, is_top: bool) -> Any:
         def along(row: Value) -> None:
             found = _Best(splat(keys.read_one(x.row(row))), takes_last)
             for column, mask in vectors(block.columns):
-                key = keys.read_on(x.row(row) + keys.item * column, mask)
+                key = keys.read(keys.fetch_ahead(x.row(row) + keys.item * column), mask)
                 found.offer(key, _indices(column), mask)
             store(out.row(row), index := found.of_all_lanes().convert("zext", I64))
             if is_top:
@@ -142,7 +146,7 @@ def _select(
             bar.value = splat(select(lowest.equals(~keys.highest), keys.highest, lowest))
 
     def collect(mask: Value | None) -> None:
-        beats = keys.read_on(x + keys.item * seen.value, mask) > bar.value
+        beats = keys.read(x + keys.item * seen.value, mask) > bar.value
         beats = beats if mask is None else beats & mask
         lanes = Variable(emit.lane_bits(beats))
         for _ in emit.loop_while(lambda: lanes.value > 0):
@@ -153,10 +157,25 @@ def _select(
             lanes.value &= lanes.value - 1
         seen.value += LANES
 
+    def has_vector(end: Value) -> Value:
+        return (held.value < capacity) & (seen.value + LANES <= end)
+
+    def can_skip() -> Value:
+        can = Variable(seen.value + _SKIP * LANES <= length)
+        with emit.when(can.value):
+            starts = [x + keys.item * (seen.value + index * LANES) for index in range(_SKIP)]
+            hits = [keys.may_beat(keys.fetch_ahead(start), bar.value) for start in starts]
+            can.value = emit.lane_bits(reduce(operator.or_, hits)).equals(0)
+        return can.value
+
     is_unfinished = Variable(emit.constant(1, emit.I1))
     for _ in emit.loop_while(lambda: is_unfinished.value):
-        for _ in emit.loop_while(lambda: (held.value < capacity) & (seen.value + LANES <= length)):
-            collect(None)
+        for _ in emit.loop_while(partial(has_vector, length)):
+            for _ in emit.loop_while(can_skip):
+                seen.value += _SKIP * LANES
+            end = emit.at_most(seen.value + _SKIP * LANES, length)
+            for _ in emit.loop_while(partial(has_vector, end)):
+                collect(None)
         with emit.when((held.value < capacity) & (seen.value < length)):
             collect(emit.first_lanes(length - seen.value))
         sorter.sort(held.value)

@@ -21,6 +21,7 @@ from calrt_async.kernels.native.emit import (
 _INFINITIES = {
     "float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F800000, "float64": 0x7FF << 52,
 }  # fmt: skip
+_COMPARABLE = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
 _FEW = 16 * LANES  # up to here, comparing all pairs is quicker than a pass for each byte
 _BUCKETS = 256
 _AHEAD_BYTES = 4096
@@ -44,11 +45,22 @@ class Keys:
     def read(self, address: Value, mask: Value | None = None) -> Value:
         return self._keys(load(address, mask, ir.VectorType(self._bits, LANES)))
 
-    def read_on(self, address: Value, mask: Value | None) -> Value:
-        """For a pass along a row, which starts fetching what lies ahead."""
+    def fetch_ahead(self, address: Value) -> Value:
+        """For each vector of a pass along a row. Gives the address back."""
         for offset in range(0, self.item * LANES, 64):
             emit.prefetch(address + _AHEAD_BYTES + offset)
-        return self.read(address, mask)
+        return address
+
+    def may_beat(self, address: Value, bar: Value) -> Value:
+        """Like `read(address) > bar`, but quicker for floats, and perhaps true if either is NaN."""
+        if self._dtype not in _COMPARABLE:
+            return self.read(address) > bar
+        flip, sign = emit.splat(self._flip), ~self.highest
+        ordered, kind = bar ^ flip, ir.VectorType(_COMPARABLE[self._dtype], LANES)
+        limit = select(bar.equals(sign), -1, select(ordered < 0, -ordered | sign, ordered))
+        numbers = (load(address, kind=self.vector), limit)
+        x, limit = ((bits ^ flip & sign).convert("bitcast", kind) for bits in numbers)
+        return ~(x <= limit)
 
     def read_apart(self, address: Value, stride: Value, count: Value | None) -> Value:
         """Lanes past `count` repeat the last. A gather instruction would be slower on many CPUs."""
