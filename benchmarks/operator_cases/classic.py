@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
-from benchmarks.operator_cases.case import Case, normal, whole, words
+from benchmarks.operator_cases.case import Case, Data, normal, whole, words
 
 ROWS, FEATURES = 2000, 32
 X, IDS, WORDS = normal(ROWS, FEATURES), whole(1000, 10_000), words(10_000)
@@ -88,6 +88,11 @@ CASES = [
     _case("LabelEncoder strings", WORDS, keys_strings=VOCABULARY, values_int64s=NUMBERS),
     _case("CategoryMapper", WORDS, cats_strings=VOCABULARY, cats_int64s=NUMBERS),
     _case("ZipMap", normal(ROWS, 3), classlabels_int64s=[0, 1, 2]),
+    _case("DictVectorizer", Data(lambda _: dict.fromkeys(VOCABULARY[::4], 1.0)),
+          string_vocabulary=VOCABULARY),
+    _case("CastMap", Data(lambda _: dict.fromkeys(NUMBERS, 1.0))),
+    Case("com.microsoft.MurmurHash3", WORDS),
+    Case("com.microsoft.Tokenizer", WORDS, mark=0, mincharnum=1, pad_value="#", tokenexp="[0-9]"),
     Case("RegexFullMatch", WORDS, pattern="w[1-5]+"),
     Case("StringConcat", WORDS, WORDS),
     Case("StringNormalizer", WORDS, case_change_action="UPPER", locale="C"),

@@ -35,20 +35,18 @@ _ON_INTEGERS: dict[type[Operator], Callable[..., Symbol]] = {
     elementwise.BitwiseOr: lambda _, x, y: apply("or", x, y),
     elementwise.BitwiseXor: lambda _, x, y: apply("xor", x, y),
     elementwise.BitwiseNot: lambda _, x: apply("not", x),
-}
-_DIVISIONS: dict[type[Operator], Callable[..., Symbol]] = {
     elementwise.Div: lambda _, x, y: apply("quotient", x, y),
     elementwise.Mod: lambda op, x, y: apply("remainder" if op.fmod else "modulo", x, y),
 }
 
-OPERATORS = (*_ON_INTEGERS, *_DIVISIONS)
+OPERATORS = tuple(_ON_INTEGERS)
 """Those that `formulas.OPERATORS` may lack."""
 
 
 def expression(
-    op: Operator, dtypes: Sequence[np.dtype], last: Any = None
+    op: Operator, dtypes: Sequence[np.dtype]
 ) -> tuple[Callable[..., Symbol], np.dtype] | None:
-    """Like `formulas.expression`. `last` is the last input, if it is one known number."""
+    """Like `formulas.expression`."""
     kind, dtype = type(op), dtypes[-1]
     if dtype not in STORED:
         return None
@@ -64,9 +62,9 @@ def expression(
         return None
     if kind in _ARITHMETIC or (dtype == FLOAT64 and kind in (elementwise.Div, elementwise.Sqrt)):
         return partial(ON_FLOATS[kind], op), dtype
-    # A formula has no way to report a division by zero.
-    table = _ON_INTEGERS | _DIVISIONS if last else _ON_INTEGERS
-    return (partial(table[kind], op), dtype) if kind in table and dtype.kind == "i" else None
+    if kind in _ON_INTEGERS and dtype.kind == "i":
+        return partial(_ON_INTEGERS[kind], op), dtype
+    return None
 
 
 def _conversion(source: np.dtype, to: Any) -> tuple[Callable[..., Symbol], np.dtype] | None:

@@ -16,6 +16,7 @@ from calrt_async.ops.control import NoPlan
 from calrt_async.planning.plan import FIRST_INPUT, WINDOW, Plan
 
 _FAULTS = {
+    "elementwise": "integer division by zero",
     "recurrent": "sequence_lens must lie between 0 and the number of steps",
     "regions": "a batch index is out of range, or a corner is not finite",
     "suppress": "iou_threshold must lie between 0 and 1",

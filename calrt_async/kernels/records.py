@@ -112,12 +112,12 @@ class WinogradRecord(NamedTuple):
 
 
 class SlideRecord(NamedTuple):
-    """A 2-D window that slides over each channel of a channels-last image."""
+    """A window that slides over each channel of a channels-last image."""
 
     finish: int
     x: int
     weights: int
-    """`[kernel height, kernel width, padded channels]`, for a depthwise convolution."""
+    """`[kernel depth, height, width, padded channels]`, for a depthwise convolution."""
     padding: int
     """A pixel that stands for those outside the image."""
     height: int
@@ -136,6 +136,14 @@ class SlideRecord(NamedTuple):
     out_width: int
     out_rows: int
     tasks: int
+    depth: int
+    """This and the rest are of a volume's first axis. An image has one plane."""
+    plane_stride: int
+    kernel_depth: int
+    step_deep: int
+    dilation_deep: int
+    pad_front: int
+    out_depth: int
 
 
 class AttentionRecord(NamedTuple):

@@ -6,12 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import helper
 
+from calrt_async.errors import InputError
 from tests.support.engine import SIZES, compile_model, random, run_guarded, run_native
 from tests.support.models import node_model, parse_model
 
 
 @pytest.mark.parametrize("divisor", [7, -7, -1])
-def test_division_by_a_constant(divisor):
+def test_division(divisor):
     feed = {"x": np.append(random(20, dtype=np.int64), [0, 14, -(2**63)])}
     with np.errstate(over="ignore"):
         rest = np.fmod(feed["x"], divisor)
@@ -19,6 +20,13 @@ def test_division_by_a_constant(divisor):
     for name, want in answers.items():
         got = run_native(node_model(name, feed, constants={"by": divisor}), feed)
         np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("place", [0, 36])
+def test_division_by_zero_is_refused(place):
+    feed = {"x": np.arange(37), "by": np.arange(37) - place}
+    with pytest.raises(InputError, match="division by zero"):
+        run_native(node_model("Div", feed), feed)
 
 
 @pytest.mark.parametrize(

@@ -131,6 +131,23 @@ def test_pooling(channels, width, pad, name):
     assert_close(run_native(model, {"x": x}), oracle(windows, (4, 5)))
 
 
+@given(SIZES, st.integers(1, 2), st.integers(0, 1))
+def test_windows_over_a_volume(channels, step, pad):
+    x, w = random(2, channels + 1, 5, 4, 7), random(2 * channels + 2, 1, 3, 2, 3)
+    options = {"strides": [step, 1, 1], "pads": [pad] * 6}
+
+    def windows(fill):
+        bordered = np.pad(x, [(0, 0)] * 2 + [(pad, pad)] * 3, constant_values=fill)
+        return sliding_window_view(bordered, w.shape[2:], (2, 3, 4))[:, :, ::step]
+
+    pool = node_model("MaxPool", {"x": x}, kernel_shape=w.shape[2:], **options)
+    assert_close(run_native(pool, {"x": x}), windows(-np.inf).max((5, 6, 7)))
+    # Each channel has two filters.
+    conv = node_model("Conv", {"x": x}, constants={"w": w}, group=channels + 1, **options)
+    want = np.einsum("ncdhwijk,cijk->ncdhw", windows(0).repeat(2, 1), w[:, 0].astype(np.float64))
+    assert_close(run_native(conv, {"x": x}), want)
+
+
 @given(
     st.lists(SIZES_OR_EMPTY, min_size=3, max_size=3),
     st.permutations(range(3)),
@@ -180,3 +197,12 @@ def test_linear_resize(size, channels):
     model = node_model("Resize", {"x": x}, constants=constants, inputs=inputs, **modes)
     want = [np.interp(np.linspace(0, 8, size + 1), range(9), row) for row in x[0]]
     assert_close(run_native(model, {"x": x}), np.array([want]))
+
+
+def test_resized_bytes_are_rounded():
+    x = random(1, 2, 9, dtype=np.uint8)
+    inputs, constants = ["x", "", "", "sizes"], {"sizes": np.array([1, 2, 33])}
+    modes = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+    model = node_model("Resize", {"x": x}, constants=constants, inputs=inputs, **modes)
+    want = np.rint([[np.interp(np.linspace(0, 8, 33), range(9), row) for row in x[0]]])
+    np.testing.assert_array_equal(run_native(model, {"x": x}), want.astype(np.uint8), strict=True)

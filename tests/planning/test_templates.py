@@ -51,7 +51,10 @@ IMAGES = {
     "resampling": 'y = Resize <mode = "cubic"> (x, , more)',
     "instance norm": "y = InstanceNormalization(x, gain, bias)",
     "borders": 'a = Pad <mode = "edge"> (x, border)  y = Pad(a, border, half)',
-    "no kernel": "a = LpPool <kernel_shape = [2,2]> (x)  b = Sin(a)  y = CumSum(b, two)",
+    "no kernel": "a = LpPool <kernel_shape = [2,2]> (x)  y = Atan(a)",
+    "sampling": """
+        p = Transpose <perm = [0,2,3,1]> (x)  grid = Slice(p, at0, at2, at3)
+        a = GridSample(x, grid)  b = CumSum <reverse = 1> (a, two)  y = Trilu(b)""",
 }
 TEXTS = {
     "attention": """
@@ -79,6 +82,10 @@ TEXTS = {
         s = Shape(x)  n = Gather(s, one)  r = Mod(n, two)  c = Equal(r, one)
         y = If (c) <then_branch = t () => (float[A,B,C] a) { a = Softmax(x) },
                     else_branch = e () => (float[A,B,C] b) { b = MatMul(x, m) }>""",
+    "gather and scatter": """
+        f = Sigmoid(x)  g = Add(f, half)  i = Cast <to = 7> (g)
+        a = GatherElements <axis = 2> (x, i)
+        y = ScatterElements <axis = 2, reduction = "add"> (x, i, a)""",
     "recurrent": "y = LSTM <hidden_size = 8> (x, lw, lr)",
     "einsum": 'y = Einsum <equation = "bik,bjk->bji"> (x, x)',
     "top k": "n = Shape <end = 1> (x)  v, i = TopK(x, n)  y = Tanh(v)",

@@ -101,9 +101,9 @@ def variants():
         "selection.top": [("float32",), ("int64",), ("float16",)],
         "spin.count_down": [()],
         "slide.slide": [
-            ("weighted", "float32", 3, 1, 1),
-            ("max", "uint8", 2, 2, 1),
-            ("sum", "int8", 1, 1, 2),
+            ("weighted", "float32", 3, 1, 1, False),
+            ("max", "uint8", 2, 2, 1, True),
+            ("sum", "int8", 1, 1, 2, False),
         ],
         "sweep.sweep": [()],
         "tile.tile": [(arithmetic,) for arithmetic in arithmetics],

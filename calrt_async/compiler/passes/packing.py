@@ -34,6 +34,8 @@ from calrt_async.ops.matmul import MatMul
 from calrt_async.ops.quantization import ConvInteger, MatMulInteger
 from calrt_async.ops.recurrent import GRU, LSTM, RNN, Recurrent
 
+_MOST_FILTERS_A_CHANNEL = 8
+
 
 @attrs.frozen
 class Packer:
@@ -68,7 +70,9 @@ class Packer:
 
 
 def _is_depthwise(op: Convolution, w: np.ndarray) -> bool:
-    return 1 < op.group == len(w) <= SLIDE_CHANNELS and w.shape[1] == 1 and w.ndim <= 4
+    """With more filters to a channel, a product's tiles are full enough."""
+    fits = len(w) <= min(_MOST_FILTERS_A_CHANNEL * op.group, SLIDE_CHANNELS)
+    return op.group > 1 and w.shape[1] == 1 and fits
 
 
 def _winograd_patch(op: Conv, w: np.ndarray, result: Sequence[Any] | None) -> int:

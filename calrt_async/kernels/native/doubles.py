@@ -59,7 +59,7 @@ def _sine(x: Value, quarters: int) -> Value:
     """Of the angle that lies `quarters` of a turn beyond x."""
     wide, is_large = x.convert("fpext", DOUBLES), builtin("fabs", x) > _MODERATE_ANGLE
     high, low = Variable(wide * _PIECES[0]), Variable(wide * sum(_PIECES[1:]))
-    with emit.when(~is_large.convert("bitcast", ir.IntType(LANES)).equals(0)):
+    with emit.when(emit.any_lane(is_large)):
         parts = [part - 4.0 * builtin("rint", part * 0.25) for part in (wide * p for p in _PIECES)]
         high.value = select(is_large, sum(parts[1:], parts[0]), high.value)
         low.value = select(is_large, 0.0, low.value)

@@ -52,7 +52,7 @@ def _magnitude(x: Value) -> Value:
 
 
 def _quotient(x: Value, y: Value) -> Value:
-    """Towards zero. The CPU traps on the zeros of masked lanes, and may on -1."""
+    """Towards zero. The CPU traps on a divisor of zero, and may on -1."""
     return emit.select(y.equals(-1), -x, x // emit.select(y.equals(0) | y.equals(-1), 1, y))
 
 
@@ -158,9 +158,13 @@ def _widen(x: Value, dtype: str) -> Value:
 
 
 def formula(terms: Formula, operands: tuple[tuple[str, Role], ...], result: str) -> Any:
-    """`operands` gives each one's dtype and role. The one kernel serves every shape and layout."""
+    """`operands` gives each one's dtype and role. The one kernel serves every shape and layout.
 
-    def generate(block: Block) -> None:
+    An integer division is a formula by itself, in which a divisor of zero is a fault.
+    """
+    divides = bool(terms) and terms[0].operation in ("quotient", "remainder", "modulo")
+
+    def generate(block: Block) -> Value:
         out, *sources = block.operands(1 + len(operands))
         dtypes, roles = zip(*operands, strict=True)
         ahead: list[tuple[Operand, str]] = []
@@ -188,7 +192,7 @@ def formula(terms: Formula, operands: tuple[tuple[str, Role], ...], result: str)
             start = x.address if role == "columns" else x.row(row)
             return read(start + column * ITEM_BYTES[dtype], dtype, mask)
 
-        spread_rows = emit.constant(0)
+        spread_rows, zeros = emit.constant(0), emit.Variable(emit.first_lanes(emit.constant(0)))
         for x in streams.values():
             spread_rows = emit.at_least(spread_rows, x.rows_to_spread(block.rows))
 
@@ -197,11 +201,15 @@ def formula(terms: Formula, operands: tuple[tuple[str, Role], ...], result: str)
                 for x in streams.values():
                     x.spread(row)
             for column, mask in emit.vectors(block.columns):
-                y = _evaluate(terms, [fetch(i, row, column, mask) for i in range(len(operands))])
+                values = [fetch(i, row, column, mask) for i in range(len(operands))]
+                if divides:
+                    zeros.value |= values[1].equals(0) & (-1 if mask is None else mask)
+                y = _evaluate(terms, values)
                 write(out.row(row) + column * ITEM_BYTES[result], y, result, mask)
                 # The caller's next block lies just below. Its lines arrive while that is summed.
                 for upcoming, dtype in ahead:
                     emit.prefetch(upcoming.row(row + block.rows) + column * ITEM_BYTES[dtype])
+        return emit.any_lane(zeros.value).convert("zext", emit.I64)
 
     return block_function(generate)
 

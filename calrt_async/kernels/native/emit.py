@@ -264,6 +264,10 @@ def across(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
     return x
 
 
+def any_lane(mask: Value) -> Value:
+    return ~mask.convert("bitcast", ir.IntType(LANES)).equals(0)
+
+
 def first_lane(x: Value) -> Value:
     return Value(builder().extract_element(x.ir, I32(0)))
 

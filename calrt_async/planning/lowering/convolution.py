@@ -21,7 +21,7 @@ from calrt_async.ops.conv import Conv, Convolution
 from calrt_async.ops.window import Window
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.costs import count_tasks
-from calrt_async.planning.lowering import gemm, windows
+from calrt_async.planning.lowering import gemm, indexing, windows
 from calrt_async.planning.lowering.copies import copy, dense, packed_along, padded, reshaped
 from calrt_async.planning.lowering.lookup import Declared, Sums, lowers
 from calrt_async.planning.lowering.pointwise import kernel_of, plain
@@ -37,7 +37,8 @@ def _packed_kernels(op: PackedConv, x: Declared, *_: Declared | None) -> list[Ke
     store = kernel_of(plain(FLOAT32))
     if op.method == "winograd":
         return [gemm.FLOAT_TILE, ("winograd.convolve", op.patch), store]
-    return [windows.slide_kernel("weighted", x.dtype, op.conv, op.weight_shape[-1]), store]
+    slides = windows.slide_kernel("weighted", x.dtype, op.conv, op.weight_shape[2:])
+    return [slides, store, *[indexing.GATHER] * (op.weight_shape[0] > op.conv.group)]
 
 
 @lowers(PackedConv, kernels=_packed_kernels)
@@ -46,6 +47,9 @@ def _packed(
 ) -> Sums:
     window = op.conv.window(x, TensorType(x.dtype, op.weight_shape))
     if op.method == "depthwise":
+        if (repeats := op.weight_shape[0] // op.conv.group) > 1:  # each filter gets its own copy
+            sources = builder.constant(np.arange(op.weight_shape[0]) // repeats)
+            x = indexing.taken(builder, x, 1, sources, channels_last(x.rank))
         return windows.slide(builder, "weighted", op.conv, x, window, w)
     if op.method == "winograd":
         launch = partial(_winograd, builder, packed_along(builder, x, 1), w, window, op)

@@ -10,6 +10,7 @@ from calrt_async.core.dtypes import INT64
 from calrt_async.core.tape import pinned
 from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.kernels.cache import KernelName
+from calrt_async.ops.pooling import MaxUnpool
 from calrt_async.ops.scatter import (
     GatherElements,
     GatherND,
@@ -25,7 +26,7 @@ from calrt_async.planning.lowering.lookup import Declared, lowers
 from calrt_async.planning.lowering.sweep import sweep
 from calrt_async.planning.strides import Order, Strides, View, coalesce
 
-_GATHER, _SCATTER, _LOCATE = ("indexing.gather",), ("indexing.scatter",), ("indexing.locate",)
+GATHER, _SCATTER, _LOCATE = ("indexing.gather",), ("indexing.scatter",), ("indexing.locate",)
 _INDEX_FLOPS = 48  # as many take as long as following one index does
 _WIDEST_ITEM = 8
 
@@ -86,7 +87,7 @@ def _zeros(count: int) -> Strides:
 
 def _walk(builder: Builder, kernel: KernelName, walked: View, pairing: _Pairing) -> None:
     """A scatter's tasks run in turn, so that updates of one place keep their order."""
-    views, is_gather = (walked, pairing.indices, pairing.table), kernel == _GATHER
+    views, is_gather = (walked, pairing.indices, pairing.table), kernel == GATHER
     order = walked.order() if is_gather else None
     extents, strides = coalesce(walked.shape, [x.strides for x in views], order)
     settings = (pairing.extent, pairing.stride, pairing.extent * pairing.wraps)
@@ -101,15 +102,19 @@ def _walk(builder: Builder, kernel: KernelName, walked: View, pairing: _Pairing)
 
 def _gathered(builder: Builder, pairing: _Pairing, order: Order | None = None) -> View:
     out = builder.empty(pairing.table.dtype, pairing.table.shape, order)
-    _walk(builder, _GATHER, out, pairing)
+    _walk(builder, GATHER, out, pairing)
     return out
+
+
+def taken(builder: Builder, x: View, axis: int, indices: View, order: Order) -> View:
+    return _gathered(builder, _by_slices(x, axis, indices), order)
 
 
 def _is_table(x: View) -> bool:
     return bool(x.size) and x.dtype.itemsize <= _WIDEST_ITEM
 
 
-@lowers(Gather, kernels=lambda *_: [_GATHER])
+@lowers(Gather, kernels=lambda *_: [GATHER])
 def _gather(
     builder: Builder, op: Gather, result: TensorType, x: View, indices: View
 ) -> View | None:
@@ -123,17 +128,17 @@ def _gather(
     for own in x.order():
         first = own + (indices.rank - 1) * (own > axis)
         order += range(first, first + (indices.rank if own == axis else 1))
-    return _gathered(builder, _by_slices(x, axis, indices), order)
+    return taken(builder, x, axis, indices, order)
 
 
-@lowers(GatherElements, kernels=lambda *_: [_GATHER])
+@lowers(GatherElements, kernels=lambda *_: [GATHER])
 def _gather_elements(
     builder: Builder, op: GatherElements, _result: TensorType, x: View, indices: View
 ) -> View | None:
     return _gathered(builder, _by_elements(x, op.axis, indices)) if _is_table(x) else None
 
 
-@lowers(GatherND, kernels=lambda *_: [_GATHER, _LOCATE])
+@lowers(GatherND, kernels=lambda *_: [GATHER, _LOCATE])
 def _gather_tuples(
     builder: Builder, op: GatherND, _result: TensorType, x: View, indices: View
 ) -> View | None:
@@ -189,4 +194,16 @@ def _write_to_cache(
     indices = starts.view(update.shape, (*starts.strides, *_zeros(update.rank - 1)))
     room = cache.shape[axis] - update.shape[axis] + 1
     _walk(builder, _SCATTER, update, _Pairing(indices, first, room, out.strides[axis], wraps=False))
+    return out
+
+
+@lowers(MaxUnpool, kernels=lambda *_: [_SCATTER])
+def _unpool(
+    builder: Builder, _op: MaxUnpool, result: TensorType, x: View, indices: View, *_: View
+) -> View | None:
+    if not x.size:
+        return None
+    out = builder.empty(x.dtype, result.shape)
+    copy(builder, out, builder.constant(np.zeros((), x.dtype)))
+    _walk(builder, _SCATTER, x, _by_slices(reshaped(builder, out, (out.size,)), 0, indices))
     return out

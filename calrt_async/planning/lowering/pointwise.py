@@ -20,7 +20,7 @@ from calrt_async.kernels.formula import MAX_OPERANDS, Role
 from calrt_async.ops.activations import Clip
 from calrt_async.ops.base import Operator
 from calrt_async.ops.checks import broadcast
-from calrt_async.ops.elementwise import Div, Mod, Pow
+from calrt_async.ops.elementwise import Pow
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.copies import dense
 from calrt_async.planning.lowering.lookup import Declared, Sums, lowers, try_kernels
@@ -32,8 +32,6 @@ _COSTLY_TERMS = {
     "softplus": 30, "log": 60, "log1p": 60, "sin": 40, "cos": 40, "quotient": 200, "remainder": 200,
     "modulo": 200, "literal": 0,
 }  # fmt: skip
-_BY_NUMBER = (Pow, Div, Mod)
-"""Whether these have a formula may depend on the value of their last input."""
 
 
 def plain(dtype: np.dtype) -> Fused:
@@ -95,10 +93,9 @@ def fused(builder: Builder, op: Fused, inputs: Sequence[Any]) -> View:
 def as_formula(op: Operator, inputs: Sequence[Any], last: Any) -> Fused | None:
     """One element-wise operator by itself. `last` is its last input, if that is known."""
     dtypes = tuple([x.dtype for x in inputs if x is not None])
-    is_known = type(op) in _BY_NUMBER and isinstance(last, np.ndarray) and last.size == 1
-    number = last.item() if is_known else None
-    expression = formulas.expression(op, dtypes, number)
-    expression = expression or exact_formulas.expression(op, dtypes, number)
+    is_power = type(op) is Pow and isinstance(last, np.ndarray) and last.size == 1
+    exponent = last.item() if is_power else None
+    expression = formulas.expression(op, dtypes, exponent) or exact_formulas.expression(op, dtypes)
     if expression is None or len(dtypes) > MAX_OPERANDS:
         return None
     composer, indices = formulas.Composer(), iter(range(len(dtypes)))
@@ -116,11 +113,8 @@ def _unfused_kernels(op: Operator, *inputs: Declared | None) -> list[KernelName]
 def _unfused(builder: Builder, op: Operator, result: TensorType, *inputs: Any) -> View | None:
     operands = [x for x in inputs if x is not None]
     formula = as_formula(op, inputs, operands[-1].value)
-    if formula is None:
-        return None
-    # A number that only planning knows had no kernel compiled for it.
-    needs_number = type(op) in _BY_NUMBER and as_formula(op, inputs, None) is None
-    if needs_number and kernel_of(formula) not in builder.kernels:
+    # An exponent that only planning knows had no kernel compiled for it.
+    if formula is None or (type(op) is Pow and kernel_of(formula) not in builder.kernels):
         return None
     if type(op) is Clip:
         operands[1:] = [bound.view((), ()) for bound in operands[1:]]

@@ -1,13 +1,16 @@
-"""Resizing: a copy where pixels are only repeated, or else one weighted pass for each axis."""
+"""Resizing: a copy where pixels are only repeated, or else one pass for each axis."""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from calrt_async.compiler.formulas import Symbol, apply
+from calrt_async.compiler.internal_ops import INT8, UINT8, Fused
 from calrt_async.core.dtypes import FLOAT32, INT64
 from calrt_async.core.tape import later, pinned
 from calrt_async.core.tensors import Shape, TensorType
@@ -15,12 +18,26 @@ from calrt_async.kernels.cache import KernelName
 from calrt_async.ops.resize import Resize, Sampling, Table, Upsample, shrinking_first
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.copies import dense, filled
+from calrt_async.planning.lowering.indexing import GATHER, taken
 from calrt_async.planning.lowering.lookup import Declared, lowers
+from calrt_async.planning.lowering.pointwise import computed, kernel_of, on_tensors
 from calrt_async.planning.lowering.sweep import sweep
 from calrt_async.planning.open_arrays import array_from
 from calrt_async.planning.strides import View, channels_last, coalesce
 
 _MAX_TABLE_TAPS = 1 << 17  # a plan keeps its tables, at 12 bytes a tap; numpy makes them in parts
+
+
+def _conversions(dtype: np.dtype) -> tuple[Fused, Fused]:
+    def narrowed(x: Symbol) -> Symbol:
+        bounds = np.iinfo(dtype)
+        return apply("at_most", apply("at_least", apply("round", x), bounds.min), bounds.max)
+
+    return on_tensors(partial(apply, "float"), FLOAT32, dtype), on_tensors(narrowed, dtype, FLOAT32)
+
+
+_BYTES = {dtype: _conversions(dtype) for dtype in (UINT8, INT8)}
+"""Bytes are resampled as floats."""
 
 
 class _Method(NamedTuple):
@@ -33,14 +50,18 @@ class _Method(NamedTuple):
     is_channels_last: bool = False
 
 
-def _kernels(op: Resize | Upsample, x: Declared, *_: Declared | None) -> list[KernelName]:
+def _kernels(op: Resize | Upsample, x: Declared | View, *_: Declared | None) -> list[KernelName]:
+    if op.mode == "nearest":
+        return [GATHER]
+    if x.dtype in _BYTES:
+        return [_resampling(op), *map(kernel_of, _BYTES[x.dtype])]
     return [_resampling(op)] if x.dtype == FLOAT32 else []
 
 
 def _resampling(op: Resize | Upsample) -> KernelName:
     """An antialiasing filter has any even number of taps."""
     is_plain = not (isinstance(op, Resize) and op.antialias)
-    return "movement.resample", {"nearest": 1, "cubic": 4 if is_plain else 2}.get(op.mode, 2)
+    return "movement.resample", 4 if op.mode == "cubic" and is_plain else 2
 
 
 @lowers(Resize, Upsample, kernels=_kernels)
@@ -56,14 +77,21 @@ def _resize(
         strides = chain(*[(stride, 0) for stride in x.strides])
         out = builder.empty(x.dtype, result.shape, x.order())
         return filled(builder, out, x.view(tuple(shape), tuple(strides)))
-    if x.dtype != FLOAT32 or not method.passes:
+    if not (method.passes and _kernels(op, x)) or x.dtype.itemsize > 8:
         return None
+    tables = {i: later(_whole_table, later(getitem, samplings, i)) for i, _ in method.passes}
+    if op.mode == "nearest":
+        for axis, table in tables.items():
+            sources = builder.constant(array_from((result.shape[axis],), _sources, table))
+            x = taken(builder, x, axis, sources, x.order())
+        return x
+    to_floats, to_bytes = _BYTES.get(x.dtype, (None, None))
+    x = computed(builder, to_floats, x) if to_floats else x
     order = channels_last(x.rank) if method.is_channels_last else list(range(x.rank))
     x = dense(builder, x, order)
     for axis, taps in method.passes:
-        table = later(_whole_table, later(getitem, samplings, axis))
-        x = _resample(builder, op, x, order, axis, (result.shape[axis], taps), table)
-    return x
+        x = _resample(builder, op, x, order, axis, (result.shape[axis], taps), tables[axis])
+    return computed(builder, to_bytes, x) if to_bytes else x
 
 
 def _choose(samplings: Sequence[Sampling | None], shape: Shape) -> _Method:
@@ -119,6 +147,10 @@ def _resample(
 
 def _whole_table(sampling: Sampling) -> Table:
     return sampling.table(0, sampling.size)
+
+
+def _sources(table: Table) -> np.ndarray:
+    return table.indices[:, 0].astype(INT64)
 
 
 def _offsets(table: Table, stride: int) -> np.ndarray:
