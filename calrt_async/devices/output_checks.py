@@ -34,11 +34,13 @@ class OutputChecker:
             raise DeviceError(
                 f"{self._device} returned {got} in place of a list of {len(self._outputs)} outputs"
             )
-        named = {}
+        named: dict[str, Any] = {}
         for each in self._outputs:
             y = results[each.index]
             if type(y) is ndarray and y.dtype is each.dtype and y.shape == each.last_shape:
                 named[each.name] = _owned(y, inputs)
+            elif type(y) is list and each.info.sequence and y and type(y[0]) is dict:
+                named[each.name] = y  # A sequence has items of one kind, and maps hold no arrays.
             else:
                 named[each.name] = self._examine(each, y, inputs)
         return named
@@ -49,8 +51,6 @@ class OutputChecker:
         if y is None and (info.optional or untyped):
             return None
         if isinstance(y, list) and (info.sequence or untyped):
-            if y and type(y[0]) is dict:  # A sequence has items of one kind.
-                return y
             return [_owned(item, inputs) if isinstance(item, ndarray) else item for item in y]
         if info.sequence or not isinstance(y, np.ndarray | np.generic):
             raise self._error(info, type(y).__name__)

@@ -27,38 +27,8 @@ class BriefExecutor:
     """The private state to run brief requests, one at a time, on the calling thread."""
 
     def __init__(self, program: Program) -> None:
-        staged = program.staged
-        # Values lie in one list: the constants that the host reads, the inputs, and the results.
-        read = [n for s in staged.stages if isinstance(s, HostCall) for n in s.call.inputs]
-        fixed = [name for name in (*read, *staged.outputs) if name in program.constants]
-        self._constants = [program.constants[name].value for name in fixed]
-        names, fresh = [*fixed, *staged.inputs], set[str]()
-        self._stages: list[_Stage] | None = []
-        places = {name: place for place, name in enumerate(names)}
-        for item in staged.stages:
-            stage: _Stage | None
-            if isinstance(item, Segment):
-                stage = _planned(program, item, [places[name] for name in item.inputs])
-                results, is_fresh = item.outputs, True
-            else:
-                stage, is_fresh = _on_host(item, places, len(fixed))
-                results = item.call.outputs
-            if stage is None:
-                self._stages = None
-                return
-            self._stages.append(stage)
-            places.update((name, place) for place, name in enumerate(results, len(names)))
-            names += results
-            fresh.update(results if is_fresh else ())
-        self._outputs = [places[name] for name in staged.outputs]
-        self._shared = [
-            index
-            for index, name in enumerate(staged.outputs)
-            if name not in fresh or name in staged.outputs[:index]
-        ]
-        self._pick_outputs = picker(*self._outputs)
-        if any(info.sequence or info.optional for info in program.inputs):
-            self._stages = None
+        self._program, self._direct = program, program.direct_segment
+        self._run = _Planned(program, self._direct).run if self._direct else _chain(program)
 
     def run(self, inputs: Sequence[Any], *, requests: int = 1) -> list[Any] | None:
         """Give fresh outputs, or None if the request is one for an `Executor`.
@@ -66,47 +36,88 @@ class BriefExecutor:
         So it is unless its plans are already made and it surely ends in about 0.2 ms, and also if
         it fails: the `Executor` then says why. A batch of `requests` may take a little longer.
         """
-        if self._stages is None:
+        if self._run is None:
             return None
         try:
             seat = _spare_seats.pop()
         except IndexError:
             seat = Seat()
-        values, left = [*self._constants, *inputs], _BRIEF_NS + (requests - 1.0) * _HANDOVER_NS
         try:
-            for stage in self._stages:
-                if (left := stage(values, seat, left)) < 0:
-                    return None
+            inputs = self._program.sole_inputs(inputs) if self._direct else inputs
+            return self._run(inputs, seat, _BRIEF_NS + (requests - 1) * _HANDOVER_NS)
         except Exception:
             return None
         finally:
             _spare_seats.append(seat)
-        outputs = [*self._pick_outputs(values)]
-        for index in self._shared:
+
+
+class _Planned:
+    """A segment, and the plan that it last ran."""
+
+    def __init__(self, program: Program, segment: Segment) -> None:
+        self._program, self._segment = program, segment
+        self._repeat: Repeat | None = None
+        self._nanoseconds = 0.0
+
+    def run(self, inputs: Sequence[Any], seat: Seat, left: float) -> list[Any] | None:
+        repeat, program = self._repeat, self._program
+        if repeat and self._nanoseconds < left and (outputs := repeat.run(inputs, seat)):
+            return outputs
+        plan = program.ready_plan(plan_key(self._segment, inputs))
+        if plan is None or plan.nanoseconds >= left:  # which rules out numpy steps too
+            return None
+        binding = Binding(plan, aligned_bytes(plan.arena_bytes), program.weights, len(inputs))
+        self._repeat, self._nanoseconds = Repeat(self._segment, inputs, binding), plan.nanoseconds
+        return self._repeat.run(inputs, seat)
+
+    def as_stage(self, places: dict[str, int]) -> _Stage:
+        pick_inputs = picker(*[places[name] for name in self._segment.inputs])
+
+        def stage(values: list[Any], seat: Seat, left: float) -> float:
+            if (outputs := self.run(pick_inputs(values), seat, left)) is None:
+                return -1
+            values += outputs
+            return left - self._nanoseconds
+
+        return stage
+
+
+def _chain(program: Program) -> Callable[[Sequence[Any], Seat, float], list[Any] | None] | None:
+    """What runs all the stages in turn, unless the time of one cannot be foreseen."""
+    if any(info.sequence or info.optional for info in program.inputs):
+        return None
+    staged, stages, fresh = program.staged, list[_Stage](), set[str]()
+    # Values lie in one list: the constants that the host reads, the inputs, and the results.
+    read = [name for s in staged.stages if isinstance(s, HostCall) for name in s.call.inputs]
+    fixed = [name for name in dict.fromkeys((*read, *staged.outputs)) if name in program.constants]
+    constants = [program.constants[name].value for name in fixed]
+    places = {name: place for place, name in enumerate((*fixed, *staged.inputs))}
+    for item in staged.stages:
+        stage: _Stage | None
+        if isinstance(item, Segment):
+            stage, is_fresh, results = _Planned(program, item).as_stage(places), True, item.outputs
+        else:
+            (stage, is_fresh), results = _on_host(item, places, len(fixed)), item.call.outputs
+        if stage is None:
+            return None
+        stages.append(stage)
+        places.update((name, place) for place, name in enumerate(results, len(places)))
+        fresh.update(results if is_fresh else ())
+    names = staged.outputs
+    shared = [i for i, name in enumerate(names) if name not in fresh or name in names[:i]]
+    pick_outputs = picker(*[places[name] for name in names])
+
+    def run(inputs: Sequence[Any], seat: Seat, left: float) -> list[Any] | None:
+        values = [*constants, *inputs]
+        for stage in stages:
+            if (left := stage(values, seat, left)) < 0:
+                return None
+        outputs = [*pick_outputs(values)]
+        for index in shared:
             outputs[index] = outputs[index].copy()
         return outputs
 
-
-def _planned(program: Program, segment: Segment, places: Sequence[int]) -> _Stage:
-    pick_inputs, nanoseconds = picker(*places), 0.0
-    repeat: Repeat | None = None
-
-    def stage(values: list[Any], seat: Seat, left: float) -> float:
-        nonlocal repeat, nanoseconds
-        inputs = pick_inputs(values)
-        outputs = repeat.run(inputs, seat) if repeat and nanoseconds < left else None
-        if outputs is None:
-            plan = program.ready_plan(key := plan_key(segment, inputs))
-            if plan is None or plan.nanoseconds >= left:  # which rules out numpy steps too
-                return -1
-            binding = Binding(plan, aligned_bytes(plan.arena_bytes), program.weights, len(inputs))
-            repeat, nanoseconds = Repeat(segment, key, binding), plan.nanoseconds
-            if (outputs := repeat.run(inputs, seat)) is None:
-                return -1
-        values += outputs
-        return left - nanoseconds
-
-    return stage
+    return run
 
 
 def _on_host(item: HostCall, places: dict[str, int], constants: int) -> tuple[_Stage | None, bool]:

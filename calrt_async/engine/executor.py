@@ -13,7 +13,7 @@ from calrt_async.compiler.stages import HostCall, Segment, Staged
 from calrt_async.core.tensors import ALIGNMENT, TensorType, address_of, aligned_bytes
 from calrt_async.engine.binding import Binding
 from calrt_async.engine.host import run_on_host
-from calrt_async.engine.program import Footprint, Program, plan_key
+from calrt_async.engine.program import Footprint, Program
 from calrt_async.engine.repeat import Repeat, index_error
 from calrt_async.errors import DeviceMemoryError, InputError
 from calrt_async.kernels.table import FINISHED
@@ -158,7 +158,7 @@ class Executor:
         self._run_plan(plan, inputs, outputs)
         is_native = len(plan.schedule) == 1 and isinstance(plan.schedule[0], Stretch)
         if is_native and self._binding and out is None and not self._keeps_outputs:
-            self._repeat = Repeat(segment, plan_key(segment, inputs), self._binding)
+            self._repeat = Repeat(segment, inputs, self._binding)
         return outputs
 
     def _block(self, key: int | None, nbytes: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Running a model again on inputs like its last, with all that can be known already worked out."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from numpy import empty, ndarray
@@ -25,29 +25,31 @@ _FAULTS = {
 
 
 class Repeat:
-    """The bound plan of `segment` for the inputs that `key` stands for. It has no numpy step."""
+    """The bound plan of `segment` for inputs like these. It has no numpy step."""
 
-    __slots__ = ("_binding", "_key", "_steps", "segment")
+    __slots__ = ("_binding", "_inputs", "_key", "_outputs", "_steps", "segment")
 
-    def __init__(self, segment: Segment, key: Hashable, binding: Binding) -> None:
-        self.segment, self._key, self._binding = segment, key, binding
-        self._steps = len(binding.plan.nodes)
+    def __init__(self, segment: Segment, inputs: Sequence[Any], binding: Binding) -> None:
+        self.segment, self._binding, self._steps = segment, binding, len(binding.plan.nodes)
+        self._key = plan_key(segment, inputs) if segment.keyed else None
+        self._inputs = [(index, x.shape, x.dtype) for index, x in enumerate(inputs)]
+        outputs = enumerate(binding.plan.outputs, FIRST_INPUT + len(inputs))
+        self._outputs = [(region, y.shape, y.dtype) for region, y in outputs]
 
     def run(self, inputs: Sequence[Any], seat: Seat) -> list[ndarray] | None:
         """Give fresh outputs, or None if these are not inputs that the plan can read."""
-        if plan_key(self.segment, inputs) != self._key:
+        if self._key is not None and plan_key(self.segment, inputs) != self._key:
             return None
-        binding, region, outputs = self._binding, FIRST_INPUT, []
+        binding, outputs = self._binding, []
         plan, addresses = binding.plan, binding.addresses
-        for x in inputs:
-            if not x.flags.c_contiguous:
+        for index, shape, dtype in self._inputs:
+            x = inputs[index]
+            if x.shape != shape or x.dtype != dtype or not x.flags.c_contiguous:
                 return None
-            addresses[region] = address_of(x)
-            region += 1
-        for wanted in plan.outputs:
-            outputs.append(y := empty(wanted.shape, wanted.dtype))
+            addresses[FIRST_INPUT + index] = address_of(x)
+        for region, shape, dtype in self._outputs:
+            outputs.append(y := empty(shape, dtype))
             addresses[region] = address_of(y)
-            region += 1
         if plan.shareable:
             seat.invite()
         status = seat.run(plan.addresses[0], self._steps, binding.regions, plan.nanoseconds)

@@ -1,6 +1,5 @@
 """Operators between tensors and maps, which are dictionaries at run time."""
 
-from collections.abc import Callable
 from functools import cached_property
 from itertools import repeat
 from typing import Any, Final
@@ -35,20 +34,18 @@ class ZipMap(Operator):
     classlabels_int64s: tuple[int, ...] = ()
     classlabels_strings: tuple[str, ...] = ()
 
-    @cached_property
-    def _zipper(self) -> tuple[int, Callable[[np.ndarray], list[dict[Any, float]]]]:
-        labels = self.classlabels_strings or self.classlabels_int64s
+    def compute(self, scores: np.ndarray) -> list[dict[Any, float]]:
+        labels, shape = self.classlabels_strings or self.classlabels_int64s, scores.shape
+        if len(shape) > 2 or shape[-1:] != (len(labels),):
+            raise ModelError(f"scores of shape {list(shape)} have not {len(labels)} columns")
+        rows = scores if len(shape) == 2 else scores[None]
         if len(labels) != 2:
-            return len(labels), lambda x: [*map(dict, map(zip, repeat(labels), x.tolist()))]
+            return [*map(dict, map(zip, repeat(labels), rows.tolist()))]
         # The usual case, spelt out, takes a third of the time.
         first, second = labels
-        return 2, lambda x: [{first: a, second: b} for a, b in zip(*x.T.tolist())]  # noqa: B905
-
-    def compute(self, scores: np.ndarray) -> list[dict[Any, float]]:
-        columns, zipped = self._zipper
-        if scores.ndim > 2 or scores.shape[-1:] != (columns,):
-            raise ModelError(f"scores of shape {list(scores.shape)} have not {columns} columns")
-        return zipped(scores if scores.ndim == 2 else scores[None])
+        if len(rows) == 1:
+            return [{first: rows.item(0), second: rows.item(1)}]
+        return [{first: a, second: b} for a, b in zip(*rows.T.tolist(), strict=True)]
 
 
 @operator("DictVectorizer", domain=DOMAIN)
