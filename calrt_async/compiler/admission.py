@@ -35,6 +35,8 @@ class Survey:
         self._shape_derived = draft.shape_derived()
         self._opaque = {name for name, x in self.scope.constants.items() if x.dtype == STRING}
         self.on_host: set[Call] = set()
+        self.tainted: set[Call] = set()
+        """Those of them whose inputs, or bodies' results, may not be numeric tensors."""
         self._find_opaque(draft)
 
     def is_small(self, name: str) -> bool:
@@ -62,6 +64,8 @@ class Survey:
                 if name and not self._is_numeric(name, default=not unsure)
             ]
             self._opaque.update(opaque)
+            if tainted:
+                self.tainted.add(call)
             if unsure or opaque:
                 self.on_host.add(call)
 

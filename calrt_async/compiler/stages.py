@@ -85,7 +85,7 @@ class _Stager:
 
     def _host_call(self, call: Call) -> HostCall:
         bodies = {key: self.stage(b.calls, b.inputs, b.outputs) for key, b in call.bodies.items()}
-        if (parts := parts_of(call)) and call not in self._survey.on_host:
+        if (parts := parts_of(call)) and call not in self._survey.tainted:
             whole, inputs = call, list[str]()
             if type(call.op) is Loop:
                 whole, inputs = as_trips(call, parts, self._scope)

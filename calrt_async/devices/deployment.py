@@ -47,6 +47,8 @@ class Deployment:
         self._outputs = OutputChecker(device.name, source.graph, options.operators)
         self._runner: DevicePart | SplitModel | None = None
         self._steppings: dict[Carry, Stepping] = {}
+        self._occupant = self
+        """What the device knows. A variant is released with its model, and is stuck with it."""
         self._arity = len(source.graph.inputs)
         self._variants: dict[frozenset[str], Deployment] = {}
         """For requests that feed initializers, by their names. The others keep them folded."""
@@ -182,6 +184,7 @@ class Deployment:
                 self._variants[names] = Deployment(
                     self.device, source, options, strict=self._strict
                 )
+                self._variants[names]._occupant = self
             return self._variants[names]
 
     def _ready(self) -> DevicePart | SplitModel:
@@ -193,7 +196,7 @@ class Deployment:
             raise ClosedError(f"model {self.source.name!r} has been unloaded")
         if self._runner is None:
             self._runner = self._configure()
-            self.device.deployments.add(self)
+            self.device.deployments.add(self._occupant)
         return self._runner
 
     def _configure(self) -> DevicePart | SplitModel:

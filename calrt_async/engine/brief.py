@@ -57,18 +57,41 @@ class _Planned:
     def __init__(self, program: Program, segment: Segment) -> None:
         self._program, self._segment = program, segment
         self._repeat: Repeat | None = None
-        self._nanoseconds = 0.0
+        self._nanoseconds = self._spent = 0.0
+        self._each_trip = 0.0
+        """Not zero if the plan is brief only as long as its loops end soon."""
 
     def run(self, inputs: Sequence[Any], seat: Seat, left: float) -> list[Any] | None:
         repeat, program = self._repeat, self._program
-        if repeat and self._nanoseconds < left and (outputs := repeat.run(inputs, seat)):
-            return outputs
+        if repeat and self._nanoseconds < left:
+            if self._each_trip:
+                outputs = self._try(repeat, inputs, seat, left)
+            else:
+                outputs = repeat.run(inputs, seat)
+            if outputs:
+                return outputs
         plan = program.ready_plan(plan_key(self._segment, inputs))
-        if plan is None or plan.nanoseconds >= left:  # which rules out numpy steps too
+        if plan is None or plan.costs.once >= left:  # which rules out numpy steps too
             return None
         binding = Binding(plan, aligned_bytes(plan.arena_bytes), program.weights, len(inputs))
-        self._repeat, self._nanoseconds = Repeat(self._segment, inputs, binding), plan.nanoseconds
-        return self._repeat.run(inputs, seat)
+        repeat = self._repeat = Repeat(self._segment, inputs, binding)
+        if plan.nanoseconds < left:
+            self._nanoseconds = self._spent = plan.nanoseconds
+            self._each_trip = 0.0
+            return repeat.run(inputs, seat)
+        self._nanoseconds, self._each_trip = plan.costs.once, plan.costs.each_trip
+        return self._try(repeat, inputs, seat, left)
+
+    def _try(
+        self, repeat: Repeat, inputs: Sequence[Any], seat: Seat, left: float
+    ) -> list[Any] | None:
+        """Run for as many trips as there is time for. One more raises `Interrupted`."""
+        trips = 1 + int((left - self._nanoseconds) / self._each_trip)
+        try:
+            seat.limit_trips(trips)
+            return repeat.run(inputs, seat)
+        finally:
+            self._spent = self._nanoseconds + (trips - seat.limit_trips(0)) * self._each_trip
 
     def as_stage(self, places: dict[str, int]) -> _Stage:
         pick_inputs = picker(*[places[name] for name in self._segment.inputs])
@@ -77,7 +100,7 @@ class _Planned:
             if (outputs := self.run(pick_inputs(values), seat, left)) is None:
                 return -1
             values += outputs
-            return left - self._nanoseconds
+            return left - self._spent
 
         return stage
 

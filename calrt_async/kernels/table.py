@@ -39,6 +39,8 @@ NEXT: Final = 6
 TALLY: Final = 7
 """Zero, or the address of a word for each step, which counts how often that runs."""
 CANCEL, RECALL, RUNNING = 8, 9, 10
+TRIPS_LEFT: Final = 11
+"""Unless it is zero, each jump back counts it down, and the one that ends it cancels the run."""
 FUNCTION, FAULT = 16, 17
 DONE: Final = 24
 CLAIMS: Final = 32

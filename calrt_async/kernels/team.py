@@ -81,6 +81,14 @@ class Seat:
         finally:
             self._state[table.TALLY] = 0
 
+    def limit_trips(self, count: int) -> int:
+        """Have a run raise `Interrupted` once loops have used up `count` trips, unless that is 0.
+
+        Gives what was left of the last limit.
+        """
+        left, self._state[table.TRIPS_LEFT] = self._state[table.TRIPS_LEFT], count
+        return left
+
     def assist(self) -> None:
         """Take tasks from the team's running plans, without the GIL.
 

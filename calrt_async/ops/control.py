@@ -30,6 +30,7 @@ MOST_TRIPS: Final = 2**63 - 1
 ROOM_BYTES: Final = 32 << 20
 """The most that is set aside for a scan output before it is known to be needed."""
 _FIRST_ROOM = 256
+_ITEM_BYTES = 128  # what an array takes beside its elements
 
 
 class NoPlan(UnsupportedError):
@@ -78,7 +79,7 @@ class Loop(ControlFlow):
         carried = len(initial)
         _check_body(self.body, inputs=2 + carried, outputs=1 + max(carried, self.output_count))
         counter_shape, cond_shape = (_scalar_shape(info) for info in self.body.inputs[:2])
-        stacks = [_Stack(info) for info in self.body.outputs[1 + carried :]]
+        stacks = [(_List if y.sequence else _Stack)(y) for y in self.body.outputs[1 + carried :]]
         state, trip = list(initial), 0
         going = cond is None or single(cond, "the condition")
         most = MOST_TRIPS if trip_count is None else index(single(trip_count, "M"))
@@ -239,13 +240,34 @@ class _Stack:
     def row_bytes(self) -> int:
         return 0 if self._buffer is None else self._buffer[:1].nbytes
 
-    def finish(self) -> np.ndarray:
+    def finish(self) -> Any:
         if self._buffer is not None:
             return self._buffer[: self._length]
         if self._info.dtype is None:
             raise ModelError(f"the body never ran and declares no type for {self._info.name!r}")
         declared = [size if isinstance(size, int) else 0 for size in self._info.shape or ()]
         return np.empty((0, *declared), self._info.dtype)
+
+
+class _List(_Stack):
+    """What the compiler makes of a sequence that each trip appends to. Shapes may differ."""
+
+    def __init__(self, info: TensorInfo) -> None:
+        super().__init__(info)
+        self._items: list[np.ndarray] = []
+        self._nbytes = 0
+
+    def extend(self, items: np.ndarray) -> None:
+        self._nbytes += items.nbytes + len(items) * _ITEM_BYTES
+        check_size((self._nbytes,))
+        self._items += [items[place, ...] for place in range(len(items))]
+
+    @property
+    def row_bytes(self) -> int:
+        return self._items[-1].nbytes if self._items else 0
+
+    def finish(self) -> Any:
+        return self._items
 
 
 def _run_prologue(bodies: Mapping[str, Body]) -> list[Any]:

@@ -25,6 +25,10 @@ class Costs(NamedTuple):
     nbytes: np.ndarray
     nanoseconds: float
     shareable: bool
+    once: float = np.inf
+    """The nanoseconds if no loop repeats."""
+    each_trip: float = 0.0
+    """The most that a repeat of any loop adds to that."""
 
 
 def nanoseconds(flops: Any, nbytes: Any) -> Any:
@@ -42,6 +46,10 @@ def count_tasks(flops: float, nbytes: float, each_core: int = 8) -> int:
 def add_up(kinds: Sequence[str], has_numpy: bool, numbers: np.ndarray) -> Costs:
     """`numbers` has each step's flops, bytes and tasks, and how often it may run, in turn."""
     flops, nbytes, tasks, repeats = numbers.reshape(-1, 4).T
-    times = nanoseconds(flops, nbytes) * repeats
-    total = np.inf if has_numpy else float(times.sum() + _STEP_NS * repeats.sum())
-    return Costs(kinds, flops, nbytes, total, bool(times @ (tasks > 1) > _WORTH_WAKING_NS))
+    times = nanoseconds(flops, nbytes)
+    shareable = bool(times @ (repeats * (tasks > 1)) > _WORTH_WAKING_NS)
+    if has_numpy:
+        return Costs(kinds, flops, nbytes, np.inf, shareable)
+    times += _STEP_NS
+    total, once, each_trip = map(float, (times @ repeats, times.sum(), times @ (repeats > 1)))
+    return Costs(kinds, flops, nbytes, total, shareable, once, each_trip)

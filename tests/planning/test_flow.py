@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import calrt_async
+from calrt_async.engine.brief import BriefExecutor
 from calrt_async.engine.executor import Executor
 from calrt_async.errors import InputError, Interrupted
 from calrt_async.kernels.team import Seat
@@ -225,6 +226,30 @@ def test_slices_by_the_counter_stay_in_the_plan_unless_one_is_cut_short(rows, is
         at = Unsqueeze (i, zero)  from = Mul (at, two)  to = Add (from, two)
         part = Slice (x, from, to, zero)  top = ReduceMax (part, zero)  w = Sub (v, top) }"""
     assert (plans_run(model_of(loop(body)), x=random(rows, 3), n=4) == 1) == is_native
+
+
+@pytest.mark.parametrize(
+    ("update", "plans"), [("Sub (v, x)", 2), ("Concat <axis = 0> (v, x)", 5 + 1)]
+)
+def test_a_sequence_that_each_trip_appends_to_does_not_keep_a_loop_on_the_host(update, plans):
+    model = model_of(f"""g (float[N, M] x, int64 n) => (y) {{
+        empty = SequenceEmpty ()
+        items, last = Loop (n, yes, empty, x) <body = b (int64 i, bool c, seq(float) s, v)
+            => (c, more, w) {{ w = {update}  more = SequenceInsert (s, w) }}>
+        y = ConcatFromSequence <axis = 0> (items) }}""")
+    assert plans_run(model, x=random(2, 3), n=5) == plans
+
+
+def test_a_loop_is_brief_only_while_it_ends_soon():
+    program = compile_model(model_of(loop("(c, w) { w = Sub (v, x) }")))
+    brief, x = BriefExecutor(program), np.float32([[1, 2]])
+    Executor(program).run([x, np.array(1)], Seat())
+    for trips in (5, 2**63 - 1, 0, 9):
+        outputs = brief.run([x, np.array(trips)])
+        if trips > 9:
+            assert outputs is None
+        else:
+            np.testing.assert_array_equal(outputs[0], x * (1 - trips))
 
 
 def test_a_numpy_step_can_cancel_the_endless_loop_that_it_is_in():

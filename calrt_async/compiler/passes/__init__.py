@@ -29,6 +29,8 @@ OPTIMISATIONS = (
 
 def optimise(draft: Draft, disable: Collection[str]) -> None:
     """Every rewrite keeps to the rule in docs/numerics.md."""
+    if not any(call.bodies for call in draft.calls):
+        disable = {*disable, "hoist"}  # which spares four passes
 
     def apply(*steps: tuple[str, Rule]) -> None:
         for name, rule in steps:
@@ -37,6 +39,7 @@ def optimise(draft: Draft, disable: Collection[str]) -> None:
 
     apply(
         ("", cleanup.drop_identities),
+        ("hoist", hoisting.gather_appended),
         ("hoist", hoisting.drop_idle_state),
         ("fold", cleanup.fold_portably),
         ("merge", cleanup.merge_twins),

@@ -1,5 +1,6 @@
 """Takes out of a loop's body what is the same in every trip."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,18 +8,54 @@ import attrs
 
 from calrt_async.compiler.draft import Call, Draft, Editor, Scope
 from calrt_async.compiler.inference import static_among
-from calrt_async.compiler.loops import LoopParts, parts_of
-from calrt_async.core.dtypes import FLOAT32, INT64, STRING
+from calrt_async.compiler.loops import parts_of
+from calrt_async.core.dtypes import FLOAT32, FLOATS, INT64, STRING
+from calrt_async.core.tensors import TensorInfo
 from calrt_async.ops.cast import Cast
 from calrt_async.ops.control import PROLOGUE, Loop
 from calrt_async.ops.elementwise import Add, Mul, Sub
 from calrt_async.ops.matmul import MatMul
+from calrt_async.ops.sequences import SequenceEmpty, SequenceInsert
 from calrt_async.ops.shapes import ShapeReader
 from calrt_async.ops.slicing import Gather, Slice
 from calrt_async.ops.views import Reshape, Squeeze, Unsqueeze
 
 _STREAMED_BYTES = 64 << 10  # smaller weights stay in the cache from trip to trip anyway
 _MOST_WIDENING = 8  # so that the products of all trips take memory in proportion to their input
+
+
+def gather_appended(edit: Editor, call: Call) -> Sequence[str] | None:
+    """A sequence that starts empty, and to which each trip only appends, leaves the body.
+
+    It becomes a scan output that is declared as a sequence, so that the trips can run as one plan.
+    """
+    if type(call.op) is not Loop or (parts := parts_of(call)) is None:
+        return None
+    scope, body, uses = edit.scope, parts.body, Counter(parts.body.reads())
+    makers = {inner.outputs[0]: inner for inner in body.calls}
+    outputs, results = [*parts.finals, *parts.stacks], list(body.graph.outputs)
+    added = []
+    for index, (name, update) in enumerate(zip(parts.state, parts.updates, strict=True)):
+        insert = makers.get(update)
+        if insert is None or type(insert.op) is not SequenceInsert or any(insert.inputs[2:]):
+            continue
+        is_private = insert.inputs[0] == name and uses[name] == uses[update] == 1
+        dtype = scope.dtype(insert.inputs[1])
+        if is_private and dtype is not None and edit.made_by(parts.initial[index], SequenceEmpty):
+            outputs[index] = listed = scope.fresh_name()
+            scope.types[listed] = TensorInfo(listed, dtype, None, sequence=True)
+            body.outputs[1 + index] = name
+            body.outputs.append(insert.inputs[1])
+            results.append(scope.types[listed])
+            added.append(listed)
+    if not added:
+        return None
+    body.graph = attrs.evolve(body.graph, outputs=tuple(results))
+    body.prune()
+    names = [*parts.finals, *parts.stacks, *added]
+    op = Loop(body=body.graph, output_count=len(names))
+    edit.keep(Call(op, call.inputs, names, call.node, call.bodies))
+    return outputs
 
 
 def drop_idle_state(edit: Editor, call: Call) -> Sequence[str] | None:
@@ -68,14 +105,15 @@ def multiply_all_rows(edit: Editor, call: Call) -> None:
     scope, lines = edit.scope, _Lines(parts.body)
     steps = zip(parts.state, parts.updates, strict=True)
     counters = {parts.body.inputs[0], *[x for x, y in steps if lines[y] == _Line(x, 1, 1)]}
-    outside = set(parts.body.captures()) - scope.constants.keys()
+    fixed = {*parts.body.captures()}.union(*[inner.outputs for inner in _invariant(parts.body)])
+    fixed.difference_update(scope.constants)  # the product with a table would be one too
 
     def swap(inner: Editor, product: Call) -> str | None:
         if type(product.op) is not MatMul or not (row := inner.made_by(product.inputs[0], Gather)):
             return None
         (x, index), w = row.inputs, scope.constants.get(product.inputs[1])
         shape, line = scope.shape(x) or (), lines[index]
-        if x not in outside or line.root not in counters or abs(line.scale) != 1:
+        if x not in fixed or line.root not in counters or abs(line.scale) != 1:
             return None
         if w is None or w.dtype != FLOAT32 or w.ndim != 2 or w.nbytes < _STREAMED_BYTES:
             return None
@@ -97,7 +135,8 @@ def hoist(edit: Editor, call: Call) -> None:
         return
     scope, body = edit.scope, parts.body
     _find_windows(body)
-    invariant, moved = _invariant_calls(parts)
+    invariant = _invariant(body)
+    moved = _dispensable(body, invariant)
     body.calls = [inner for inner in body.calls if inner not in moved]
     body.prune()
     read = set(body.reads())
@@ -111,23 +150,28 @@ def hoist(edit: Editor, call: Call) -> None:
         call.bodies = {PROLOGUE: prologue, "body": body}
 
 
-def _invariant_calls(parts: LoopParts) -> tuple[list[Call], set[Call]]:
-    """All of them, and those that the body can do without. It keeps its shape arithmetic."""
-    body, varying = parts.body, set(parts.body.inputs)
-    invariant = []
+def _invariant(body: Draft) -> list[Call]:
+    invariant, varying = [], set(body.inputs)
     for call in body.calls:
         if call.op.pure and not call.op.dynamic and varying.isdisjoint(call.reads):
             invariant.append(call)
         else:
             varying.update(filter(None, call.outputs))
+    return invariant
+
+
+def _dispensable(body: Draft, invariant: Sequence[Call]) -> set[Call]:
+    """All but its shape arithmetic, which planning must see even if the host takes the trips."""
     sizing: set[str] = set()
     _add_sizing(body, sizing)
 
     def can_cross(name: str) -> bool:
         dtype = body.scope.dtype(name)
-        return dtype is not None and dtype != STRING and name not in sizing
+        if dtype is None or dtype == STRING:
+            return False
+        return name not in sizing or (dtype in FLOATS and len(body.scope.shape(name) or ()) > 1)
 
-    return invariant, {c for c in invariant if all(map(can_cross, filter(None, c.outputs)))}
+    return {c for c in invariant if all(map(can_cross, filter(None, c.outputs)))}
 
 
 def _add_sizing(draft: Draft, sizing: set[str]) -> None:

@@ -137,6 +137,14 @@ def jumps(record: int) -> int:
     return 1 if holds == jump.on else 0
 
 
+@outer
+def runs_out(seat: int) -> int:
+    left = word(seat, t.TRIPS_LEFT)
+    if left:
+        set_word(seat, t.TRIPS_LEFT, left - 1)
+    return 1 if left == 1 else 0
+
+
 def run_steps() -> Any:
     def kernel(seat: int, step: int, count: int, regions: int) -> int:
         record, tally = word(seat, t.RECORD), word(seat, t.TALLY)
@@ -158,7 +166,7 @@ def run_steps() -> Any:
             elif jumps(record):
                 jump = read_jump(record)
                 steps, words = jump.steps, jump.words
-            if acquire(seat, t.CANCEL):
+            if acquire(seat, t.CANCEL) or (steps <= 0 and runs_out(seat)):
                 status = t.CANCELLED
                 break
             if fault:
