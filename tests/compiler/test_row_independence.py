@@ -52,6 +52,10 @@ INDEPENDENT = {
         merged = Concat<axis = 0>(heads, ts, v2)  q = Reshape(b, merged)
         k = Transpose<perm = [0, 2, 1]>(q)  scores = MatMul(q, k)  p = Softmax(scores)
         c = MatMul(p, q)  flat = Concat<axis = 0>(ns, rest)  y = Reshape(c, flat)""",
+    "quantized attention": """
+        step = Constant<value_float = 0.05>()  zero = Constant<value = uint8 {128}>()
+        q = QuantizeLinear(x, step, zero)  k = Transpose<perm = [0, 2, 1]>(q)
+        y = QLinearMatMul(q, step, zero, k, step, zero, step, zero)""",
     "time first": """
         a = Transpose<perm = [1, 0, 2]>(x)  all, last = LSTM<hidden_size = 1>(a, lstm_w, lstm_r)
         y = Squeeze(last, v0)""",

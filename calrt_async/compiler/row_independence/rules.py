@@ -279,8 +279,10 @@ def _product(node: NodeFacts, left: int = 0, right: int = 1) -> BatchAxis:
 
 def _quantized_product(right: int) -> Rule:
     def rule(node: NodeFacts) -> BatchAxis:
-        node.require_fixed(but=(0,))
-        of_rows = (2,) if right == 1 else (1, 2, 6, 7)
+        node.require_fixed(but=(0, right))
+        of_rows: tuple[int, ...] = (2,) if right == 1 else (1, 2, 6, 7)
+        if not node[right].is_fixed:  # its columns, or its stack, may be the batch
+            of_rows += (3,) if right == 1 else (4, 5)
         if any((fact := node.get(index)) and fact.type.size != 1 for index in of_rows):
             raise Entangled("it quantizes each place in the batch differently")
         return _product(node, 0, right)
