@@ -74,3 +74,24 @@ class CountGrams(KernelOnly):
     def infer_types(self, tokens: TensorType, _trie: TensorType) -> tuple[TensorType, ...]:
         require_rank(tokens, 1, 2)
         return (TensorType(FLOAT32, (*tokens.shape[:-1], self.columns)),)
+
+
+@attrs.frozen
+class Distances(KernelOnly):
+    """Squared, from each row to `count` points. Those are the columns of a padded constant."""
+
+    count: int
+
+    def infer_types(self, x: TensorType, _points: TensorType) -> tuple[TensorType, ...]:
+        require_dtype(x, (FLOAT32,))
+        return (TensorType(FLOAT32, (x.shape[0], self.count)),)
+
+
+@attrs.frozen
+class Couple(KernelOnly):
+    """Each class's probability, from the odds between each pair of classes."""
+
+    classes: int
+
+    def infer_types(self, odds: TensorType) -> tuple[TensorType, ...]:
+        return (TensorType(FLOAT32, (odds.shape[0], self.classes)),)

@@ -127,6 +127,8 @@ class _Input:
     def _as_map(self, given: Any, key_dtype: np.dtype, value_dtype: np.dtype) -> Map:
         if not isinstance(given, Mapping):
             raise self._error(f"must be a dictionary, not {type(given).__name__}")
+        if key_dtype.hasobject and value_dtype.char in "fd" and _is_usual_map(given):
+            return Map(given.items(), key_dtype, value_dtype)
         keys = _Input(TensorInfo(self.name, key_dtype, None)).convert(list(given))
         values = _Input(TensorInfo(self.name, value_dtype, None)).convert(list(given.values()))
         if keys.ndim != 1 or values.ndim != 1:
@@ -181,6 +183,12 @@ class _Input:
 
     def _error(self, fault: str) -> InputError:
         return InputError(f"input {self.name!r} {fault}")
+
+
+def _is_usual_map(given: Mapping[Any, Any]) -> bool:
+    """From strings to floats that float32 can hold."""
+    kinds, values = set(map(type, given)), given.values()
+    return kinds <= {str} and set(map(type, values)) <= {float} and sum(map(abs, values)) < 1e38
 
 
 def _holds_only_str(x: np.ndarray) -> bool:

@@ -15,6 +15,7 @@ GROUP_TREES: Final = 8
 """Trees that are walked side by side, since each step of one waits for two loads."""
 
 SCAN_VECTORS: Final = 8
+DISTANCE_VECTORS: Final = 4
 
 # A word's hash is FNV-1a, cut to 63 bits so that its order is that of an int64.
 HASH_START, HASH_FACTOR, HASH_MASK = 0x4BF29CE484222325, 0x100000001B3, 2**63 - 1

@@ -8,6 +8,7 @@ import contextlib
 import re
 import time
 from collections.abc import Callable, Iterator
+from itertools import count
 from typing import Any, Final, NamedTuple
 
 from calrt_async.errors import InputError, ModelError
@@ -26,6 +27,7 @@ _BLANKS: Final = {r"\s": r"[\t\n\f\r ]", r"\S": r"[^\t\n\f\r ]"}  # Python's als
 # One search is linear, but a pattern can make each of a text's searches read on to its end.
 _FREE_SECONDS: Final = 1.0
 _SECONDS_A_BYTE: Final = 50e-6  # twenty times what the slowest honest pattern takes
+_SEARCHES_A_LOOK: Final = 16  # at the clock, which is a system call
 
 
 def compile_re2(pattern: str, *, longest: bool = False) -> Any:
@@ -92,10 +94,10 @@ class Re2Pattern:
 
     def _timed_search(self, texts: list[str]) -> "_Search":
         seconds = _FREE_SECONDS + _SECONDS_A_BYTE * sum([len(_utf8(text)) + 1 for text in texts])
-        deadline = time.thread_time() + seconds
+        deadline, searches = time.thread_time() + seconds, count()
 
         def search(text: bytes, start: int) -> tuple[int, int] | None:
-            if time.thread_time() > deadline:
+            if next(searches) % _SEARCHES_A_LOOK == 0 and time.thread_time() > deadline:
                 raise InputError(
                     f"pattern {self._expression.pattern!r} takes too long on this text"
                 )

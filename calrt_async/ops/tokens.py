@@ -1,6 +1,6 @@
 """ONNX Runtime's operators for text features, which scikit-learn's vectorizers are exported to."""
 
-from itertools import chain
+from itertools import chain, repeat
 from typing import Final
 
 import attrs
@@ -100,11 +100,15 @@ class MurmurHash3(Operator):
         return (TensorType(np.dtype(np.uint32 if self.positive else np.int32), x.shape),)
 
     def compute(self, x: np.ndarray) -> np.ndarray:
+        if x.dtype not in _HASHED:
+            require_dtype(TensorType.of(x), _HASHED)
         digest, seed = import_extra("mmh3").mmh3_32_uintdigest, self.seed % 2**32
         items = x.ravel() if x.dtype.hasobject else x.ravel().view(f"V{x.itemsize}")
         keys = map(str.encode, items.tolist()) if x.dtype.hasobject else items.tolist()
         try:
-            hashes = np.array([digest(key, seed) for key in keys], np.uint32).reshape(x.shape)
+            hashes = np.fromiter(map(digest, keys, repeat(seed)), np.uint32, x.size).reshape(
+                x.shape
+            )
         except UnicodeEncodeError as error:
             raise InputError(f"a string is not valid Unicode: {error}") from error
         return hashes if self.positive else hashes.view(np.int32)

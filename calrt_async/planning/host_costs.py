@@ -14,7 +14,7 @@ from calrt_async.ops.ml import features, maps, tables
 from calrt_async.ops.patterns import PlainPattern
 from calrt_async.ops.slicing import Gather, Slice
 from calrt_async.ops.strings import StringNormalizer
-from calrt_async.ops.tokens import Tokenizer
+from calrt_async.ops.tokens import MurmurHash3, Tokenizer
 
 _CALL_NS: Final = 1500
 _ITEM_NS: Final = 100  # to look up or to make one Python object
@@ -37,7 +37,7 @@ def of_conversion(op: Operator) -> Callable[[Any], float] | None:
     if type(op) is maps.DictVectorizer:
         width = len(op.string_vocabulary or op.int64_vocabulary)
         return lambda x: _CALL_NS + 2 * _ITEM_NS * len(x) + width // 4
-    if type(op) is StringNormalizer:
+    if type(op) in (StringNormalizer, MurmurHash3):
         return lambda x: _of_texts(x, _CASE_NS)
     if type(op) is NumberWords:
         return lambda x: _of_texts(x, _WORDS_NS)

@@ -116,6 +116,16 @@ def test_support_vector_classification(kernel, classes, calibrated):
     assert_node_agrees("SVMClassifier", ROWS, vectors_per_class=counts, outputs=2, **options)
 
 
+def test_near_neighbours_far_from_the_origin_do_not_cancel():
+    vectors = 5000 + 1000 * normal(70, 4)
+    x, weights = vectors[::7] + normal(10, 4), normal(70)
+    options = {"kernel_type": "RBF", "kernel_params": [0.25, 0.0, 0.0], "rho": [0.0], **ML}
+    options |= {"support_vectors": vectors.ravel().tolist(), "coefficients": weights.tolist()}
+    (y,) = run_outputs("SVMRegressor", x, n_supports=70, **options)
+    squares = np.square(x[:, None].astype(float) - vectors).sum(axis=2)
+    np.testing.assert_allclose(y[:, 0], np.exp(-0.25 * squares) @ weights, rtol=1e-5)
+
+
 WORDS = np.array([["b", "z"], ["a", "b"]], object)
 GAPS = np.where(ROWS > 1, np.nan, ROWS)
 
@@ -182,6 +192,14 @@ def test_probit():
 def test_unknown_category():
     with pytest.raises(InputError, match="'z'"):
         run_outputs("OneHotEncoder", WORDS, cats_strings=["a", "b"], zeros=0, **ML)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 20])
+@pytest.mark.parametrize("classes", [1, 3, 20])
+def test_scores_are_named(rows, classes):
+    scores, labels = normal(rows, classes), range(5, 5 + classes)
+    (named,) = run_outputs("ZipMap", scores, classlabels_int64s=labels, **ML)
+    assert named == [dict(zip(labels, row, strict=True)) for row in scores.tolist()]
 
 
 def test_class_probabilities_reach_the_caller_as_dictionaries():

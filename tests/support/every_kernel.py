@@ -74,6 +74,8 @@ def variants():
         "keys.count_grams": [()],
         "keys.look_up": [()],
         "keys.number_words": [()],
+        "machines.couple": [()],
+        "machines.distances": [()],
         "matmul.dots": [("float32",), ("int64",)],
         "matmul.tiles": [("float64",), ("int32",), ("int64",)],
         "movement.copy": [()],

@@ -1,6 +1,7 @@
 """Operators between tensors and maps, which are dictionaries at run time."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, cached_property
 from itertools import repeat
 from typing import Any, Final
 
@@ -17,6 +18,7 @@ from calrt_async.ops.checks import require_at_least, require_choice
 from calrt_async.ops.ml import DOMAIN
 from calrt_async.ops.ml.scores import label_array
 
+_LONGEST_DISPLAY: Final = 15  # Python builds a longer one item by item
 _CASTS: Final[dict[str, np.dtype]] = {
     "TO_FLOAT": dtypes.FLOAT32,
     "TO_INT64": dtypes.INT64,
@@ -36,16 +38,16 @@ class ZipMap(Operator):
 
     def compute(self, scores: np.ndarray) -> list[dict[Any, float]]:
         labels, shape = self.classlabels_strings or self.classlabels_int64s, scores.shape
-        if len(shape) > 2 or shape[-1:] != (len(labels),):
+        if len(shape) > 2 or shape[-1:] != (len(labels),) or not labels:
             raise ModelError(f"scores of shape {list(shape)} have not {len(labels)} columns")
-        rows = scores if len(shape) == 2 else scores[None]
-        if len(labels) != 2:
-            return [*map(dict, map(zip, repeat(labels), rows.tolist()))]
-        # The usual case, spelt out, takes a third of the time.
-        first, second = labels
-        if len(rows) == 1:
-            return [{first: rows.item(0), second: rows.item(1)}]
-        return [{first: a, second: b} for a, b in zip(*rows.T.tolist(), strict=True)]
+        return self._zipper(scores if len(shape) == 2 else scores[None])
+
+    @cached_property
+    def _zipper(self) -> Callable[[np.ndarray], list[dict[Any, float]]]:
+        labels = self.classlabels_strings or self.classlabels_int64s
+        if len(labels) > _LONGEST_DISPLAY:
+            return lambda x: [*map(dict, map(zip, repeat(labels), x.tolist()))]
+        return _display(len(labels))(*labels)
 
 
 @operator("DictVectorizer", domain=DOMAIN)
@@ -113,6 +115,20 @@ class CastMap(Operator):
         )
         y[:, kept] = values[:, : len(kept)]
         return y
+
+
+@cache
+def _display(count: int) -> Callable[..., Any]:
+    """A function from labels to one that spells out each row's dictionary.
+
+    That takes under half as long as `dict(zip(...))`. Only `count` goes into the source.
+    """
+    keys, values = ([f"{letter}{index}" for index in range(count)] for letter in "kv")
+    items = ", ".join(map("{}: {}".format, keys, values))
+    rows = "x.tolist() if len(x) < 8 else zip(*x.T.tolist())"
+    return eval(
+        f"lambda {', '.join(keys)}: lambda x: [{{{items}}} for [{', '.join(values)}] in ({rows})]"
+    )
 
 
 def _blank_row(width: int, dtype: np.dtype, text: str) -> np.ndarray:

@@ -97,11 +97,11 @@ class SVMClassifier(_Machine):
     vectors_per_class: tuple[int, ...] = ()
 
     @cached_property
-    def _labels(self) -> np.ndarray:
+    def labels(self) -> np.ndarray:
         return label_array(self.classlabels_strings, self.classlabels_ints)
 
     def infer_types(self, x: TensorType) -> tuple[TensorType, ...]:
-        classes, pairs, rows = len(self._labels), len(self.rho), count_rows(x)
+        classes, pairs, rows = len(self.labels), len(self.rho), count_rows(x)
         require_at_least("vectors_per_class", self.vectors_per_class, 0)
         self._check_sizes(x, sum(self.vectors_per_class), classes)
         if len(self.vectors_per_class) != classes:
@@ -109,10 +109,10 @@ class SVMClassifier(_Machine):
         if (len(self.prob_a), len(self.prob_b)) not in ((0, 0), (pairs, pairs)):
             raise ModelError(f"prob_a and prob_b must have {pairs} values each")
         columns = classes if self.prob_a or classes == 2 else pairs
-        return TensorType(self._labels.dtype, (rows,)), TensorType(dtypes.FLOAT32, (rows, columns))
+        return TensorType(self.labels.dtype, (rows,)), TensorType(dtypes.FLOAT32, (rows, columns))
 
     def compute(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
-        classes, bounds = len(self._labels), np.cumsum(self.vectors_per_class)[:-1]
+        classes, bounds = len(self.labels), np.cumsum(self.vectors_per_class)[:-1]
         similarities = np.split(self._similarities(x), bounds, axis=1)
         weights = np.split(self._weights.reshape(classes - 1, -1), bounds, axis=1)
         # What the vectors of each class add against each of the others, which leave it out.
@@ -131,7 +131,7 @@ class SVMClassifier(_Machine):
             scores = _couple(duels(odds.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)))
         else:
             scores = np.hstack([-margins, margins]) if classes == 2 else margins
-        return self._labels[winners], TRANSFORMS[self.post_transform](scores).astype(np.float32)
+        return self.labels[winners], TRANSFORMS[self.post_transform](scores).astype(np.float32)
 
 
 def _couple(beats: np.ndarray) -> np.ndarray:

@@ -1,9 +1,16 @@
-"""Tree ensembles, look-ups in tables, and counts of n-grams."""
+"""Tree ensembles, support vector machines, look-ups in tables, and counts of n-grams."""
 
 import math
 from typing import NamedTuple
 
-from calrt_async.compiler.classic_ops import CountGrams, Features, LookUp, WalkForest
+from calrt_async.compiler.classic_ops import (
+    CountGrams,
+    Couple,
+    Distances,
+    Features,
+    LookUp,
+    WalkForest,
+)
 from calrt_async.core.open_sizes import deferred
 from calrt_async.core.tensors import TensorType
 from calrt_async.kernels.cache import KernelName
@@ -16,9 +23,11 @@ from calrt_async.planning.lowering.sweep import block_size, ceil_div, sweep
 from calrt_async.planning.strides import View, coalesce
 
 _LOOK_UP, _COUNT_GRAMS = ("keys.look_up",), ("keys.count_grams",)
+_DISTANCES, _COUPLE = ("machines.distances",), ("machines.couple",)
 
 # As many as take as long as one visit to a tree's node, one halving of a search, and one token.
 _VISIT_FLOPS, _HALVING_FLOPS, _TOKEN_FLOPS = 64, 128, 512
+_COUPLING_FLOPS = 1500  # for each pair of classes, over the usual few rounds
 _BLOCK_BYTES = 128 << 10  # of keys and scores, which every group of trees goes through
 
 
@@ -102,4 +111,27 @@ def _count_grams(
     )  # fmt: skip
     function = builder.kernels[_COUNT_GRAMS]
     builder.add("n-grams", function, share.tasks, record, gaps * flops, nbytes, waves=gaps)
+    return out
+
+
+@lowers(Distances, kernels=lambda *_: [_DISTANCES])
+def _distances(builder: Builder, op: Distances, result: TensorType, x: View, points: View) -> View:
+    out = builder.empty(result.dtype, (x.shape[0], points.shape[1]))
+    sweep(
+        builder, "distances", builder.kernels[_DISTANCES], out.shape,
+        (out.address, x.address, points.address), (out.strides, (x.strides[0], 0), (0, 4)),
+        flops=6 * out.size * points.shape[0], nbytes=x.nbytes + points.nbytes + out.nbytes,
+        settings=(points.shape[0], x.strides[1], points.strides[0]),
+    )  # fmt: skip
+    return out.narrowed(1, 0, op.count)
+
+
+@lowers(Couple, kernels=lambda *_: [_COUPLE])
+def _couple(builder: Builder, op: Couple, result: TensorType, odds: View) -> View:
+    odds, out = dense(builder, odds), builder.empty(result.dtype, result.shape)
+    sweep(
+        builder, "couple", builder.kernels[_COUPLE], out.shape,
+        (out.address, odds.address), (out.strides, odds.strides),
+        flops=_COUPLING_FLOPS * op.classes * out.size, nbytes=odds.nbytes, whole="columns",
+    )  # fmt: skip
     return out

@@ -5,56 +5,36 @@ from typing import Any
 
 import numpy as np
 
-from calrt_async.compiler.classic_ops import Features, WalkForest
+from calrt_async.compiler.classic_ops import WalkForest
 from calrt_async.compiler.draft import Editor
 from calrt_async.compiler.passes.classic.forest_tables import lay_out
-from calrt_async.compiler.passes.classic.parts import Rules, converted, emit, look_up
-from calrt_async.core.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT64, NUMBERS
+from calrt_async.compiler.passes.classic.parts import Rules, converted, emit
+from calrt_async.compiler.passes.classic.scores import (
+    affine,
+    as_rows,
+    best_label,
+    both_sides,
+    transformed,
+)
+from calrt_async.core.dtypes import FLOAT32, FLOATS, HALVES, NUMBERS
 from calrt_async.kernels.classic import NUMBER_TYPES
 from calrt_async.ops import elementwise as math
-from calrt_async.ops.activations import Sigmoid
-from calrt_async.ops.matmul import MatMul
 from calrt_async.ops.ml import linear, trees
-from calrt_async.ops.ml.scores import TRANSFORMS, Probit
-from calrt_async.ops.ml.tables import Table
-from calrt_async.ops.reductions import ArgMax
-from calrt_async.ops.softmax import Softmax
-from calrt_async.ops.views import Flatten
+from calrt_async.ops.ml.scores import TRANSFORMS
 
 _FLOAT64 = np.dtype(np.float64)
-
-
-def _rows(edit: Editor, x: str, width: int | None = None) -> str:
-    x = edit.emit(Features(width=width, are_rows=True), x, like=x)
-    return emit(edit, Flatten(axis=-1), x, dtype=edit.scope.dtype(x), shape=(None, width))
-
-
-def _transformed(edit: Editor, scores: str, transform: str) -> str:
-    if transform == "SOFTMAX_ZERO":
-        zero, lowest = (edit.scope.constant(x, edit.scope.dtype(scores)) for x in (0, -np.inf))
-        is_zero = edit.emit(math.Equal(), scores, zero, dtype=BOOL, like=scores)
-        scores = edit.emit(math.Where(), is_zero, lowest, scores, like=scores)
-    if transform == "NONE":
-        return scores
-    op = Sigmoid() if transform == "LOGISTIC" else Probit() if transform == "PROBIT" else Softmax()
-    return edit.emit(op, scores, like=scores)
 
 
 def _classify(
     edit: Editor, scores: str, labels: np.ndarray, transform: str, *, is_probability: bool = False
 ) -> Sequence[str]:
-    """As `scores.classify`."""
+    """As `ops.ml.scores.classify`."""
     scope = edit.scope
     if scope.shape(scores) == (None, 1) and len(labels) == 2:
-        signs = scope.constant([-1, 1], FLOAT32)
-        scores = emit(edit, math.Mul(), scores, signs, dtype=FLOAT32, shape=(None, 2))
+        scores = both_sides(edit, scores)
         if is_probability:
             scores = edit.emit(math.Add(), scores, scope.constant([1, 0], FLOAT32), like=scores)
-    best = emit(edit, ArgMax(axis=1, keepdims=0), scores, dtype=INT64, shape=(None,))
-    places = np.arange(len(labels), dtype=INT64)
-    if not np.array_equal(labels, places):
-        best = look_up(edit, Table(places, labels, None), best)
-    return best, _transformed(edit, scores, transform)
+    return best_label(edit, scores, labels), transformed(edit, scores, transform)
 
 
 def _linear_scores(edit: Editor, op: Any, x: str, allowed: Sequence[int]) -> str | None:
@@ -70,16 +50,13 @@ def _linear_scores(edit: Editor, op: Any, x: str, allowed: Sequence[int]) -> str
     if len(fitting) != 1 or op.post_transform not in TRANSFORMS or not scope.has_dtype(x, *NUMBERS):
         return None
     weights = np.array(op.coefficients, FLOAT32).reshape(fitting[0], -1).T
-    x = _rows(edit, converted(edit, x, FLOAT32), len(weights))
-    y = emit(edit, MatMul(), x, scope.constant(weights), dtype=FLOAT32, shape=(None, fitting[0]))
-    if not op.intercepts:
-        return y
-    return edit.emit(math.Add(), y, scope.constant(op.intercepts, FLOAT32), like=y)
+    x = as_rows(edit, converted(edit, x, FLOAT32), len(weights))
+    return affine(edit, x, weights, op.intercepts)
 
 
 def _linear_regressor(edit: Editor, op: linear.LinearRegressor, x: str) -> str | None:
     scores = _linear_scores(edit, op, x, (op.targets,))
-    return scores and _transformed(edit, scores, op.post_transform)
+    return scores and transformed(edit, scores, op.post_transform)
 
 
 def _linear_classifier(edit: Editor, op: linear.LinearClassifier, x: str) -> Sequence[str] | None:
@@ -107,12 +84,14 @@ def _forest_scores(edit: Editor, op: Any, x: str, base: np.ndarray, result: np.d
     )
     base = np.zeros(forest.targets) + (base if base.size else 0)
     constants = map(scope.constant, (base, *tables.arrays))
-    return emit(edit, walk, _rows(edit, x), *constants, dtype=result, shape=(None, forest.targets))
+    return emit(
+        edit, walk, as_rows(edit, x), *constants, dtype=result, shape=(None, forest.targets)
+    )
 
 
 def _tree_regressor(edit: Editor, op: trees.TreeEnsembleRegressor, x: str) -> str | None:
     scores = _forest_scores(edit, op, x, op.base, FLOAT32)
-    return scores and _transformed(edit, scores, op.post_transform)
+    return scores and transformed(edit, scores, op.post_transform)
 
 
 def _tree_classifier(
@@ -130,7 +109,7 @@ def _tree_ensemble(edit: Editor, op: trees.TreeEnsemble, x: str) -> str | None:
         return None
     scores = _forest_scores(edit, op, x, np.empty(0), FLOAT32 if dtype in HALVES else dtype)
     transform = list(TRANSFORMS)[op.post_transform]
-    return scores and converted(edit, _transformed(edit, scores, transform), dtype)
+    return scores and converted(edit, transformed(edit, scores, transform), dtype)
 
 
 RULES: Rules = {
