@@ -18,7 +18,7 @@ from benchmarks import peers
 from benchmarks.operator_cases import CASES
 from benchmarks.operator_cases.case import Case
 from calrt_async.bench.deviation import deviation, worst
-from calrt_async.formats.onnx_contrib import BODIES, CONTRIB_DOMAIN
+from calrt_async.formats.onnx_contrib import BY_DOMAIN
 
 TOLERANCE, INTEGER_TOLERANCE = 1e-3, 1e-2  # a code may round the other way
 FEWEST_CALLS, WORST_SHOWN = 3, 10
@@ -67,11 +67,8 @@ def measure(runtime: calrt.Runtime, case: Case, threads: int, seconds: float) ->
 
 
 def without_a_case(runtime: calrt.Runtime) -> list[str]:
-    known = {(info.domain, info.name) for info in runtime.operators()}
-    known |= {(CONTRIB_DOMAIN, name) for name in BODIES}
-    # ONNX Runtime keeps a few of its own in the standard domain.
+    known = {(info.domain, info.name) for info in runtime.operators()} | BY_DOMAIN.keys()
     covered = {(case.domain, case.op_type) for case in CASES}
-    covered |= {(CONTRIB_DOMAIN, name) for _, name in covered - known}
     return sorted(f"{domain}.{name}".lstrip(".") for domain, name in known - covered)
 
 

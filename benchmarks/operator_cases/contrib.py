@@ -80,4 +80,12 @@ CASES = [
     _case("Range", fed(0), fed(4096)),
     _case("Trilu", X),
     _case("Unique", whole(1000, 4096, dtype=np.float32), outputs=3),
+    # ONNX withdrew these.
+    *[Case(name, X, alpha=1.5, beta=0.5, version=8)
+      for name in ("Affine", "ParametricSoftplus", "ScaledTanh")],
+    *[Case(name, X, version=8) for name in ("MemcpyFromHost", "MemcpyToHost")],
+    Case("Scale", X, scale=2.0, version=8),
+    Case("Crop", normal(1, 64, 112, 112), border=[8] * 4, version=8),
+    Case("DynamicSlice", X, [0], [384], [2], version=8),
+    Case("ImageScaler", normal(1, 3, 416, 416), scale=0.5, bias=[1.0, 2.0, 3.0], version=8),
 ]  # fmt: skip

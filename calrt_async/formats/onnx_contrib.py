@@ -32,7 +32,7 @@ BODIES: Final[dict[str, Body]] = {
 IN_DEFAULT_DOMAIN: Final = frozenset({"SimplifiedLayerNormalization"})
 """ONNX Runtime registers these there, though they are not ONNX's."""
 
-_BY_DOMAIN: Final = {
+BY_DOMAIN: Final = {
     **{("" if n in IN_DEFAULT_DOMAIN else CONTRIB_DOMAIN, n): body for n, body in BODIES.items()},
     **{("", name): body for name, body in withdrawn.BODIES.items()},
 }
@@ -44,7 +44,7 @@ def contrib_function(
     node: onnx.NodeProto, types: Sequence[TensorInfo | None]
 ) -> onnx.FunctionProto | None:
     """The node in terms of other operators, if it has a body. `types` are those of its inputs."""
-    if (found := _BY_DOMAIN.get((read_domain(node.domain), node.op_type))) is None:
+    if (found := BY_DOMAIN.get((read_domain(node.domain), node.op_type))) is None:
         return None
     spell, known = found
     # ONNX leaves names that begin with two underscores to tools, for their notes.

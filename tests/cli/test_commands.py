@@ -127,6 +127,17 @@ def test_inspect_names_what_runs_in_numpy(calrt, save_model):
     assert calrt.json("inspect", demo.MODEL)["models"][0]["numpy_operators"] == {}
 
 
+def test_inspect_looks_for_numpy_in_every_branch_and_loop(calrt, save_model):
+    text = """g (float[N] x, bool go, int64 trips) => (float[M] y) {
+        a = If (go) <then_branch = t () => (float[N] r) { r = Neg(x) },
+                     else_branch = e () => (float[N] s) { s = Tan(x) }>
+        y = Loop (trips, , a) <body = l (int64 i, bool on, float[K] v) => (bool more, float[L] w) {
+            more = Identity(on)  u = Sinh(v)  w = Concat <axis = 0> (u, v) }>
+    }"""
+    (found,) = calrt.json("inspect", save_model(text))["models"]
+    assert found["numpy_operators"] == {"Tan": 1, "Sinh": 1}
+
+
 def test_inspect_explains_fallback(calrt, save_model):
     text = "g (float[1,2,4,4] x) => (float[1,2,4,4] y) { c = Conv(x, w) y = Erf(c) }"
     model = save_model(text, w=np.ones((2, 2, 1, 1), np.float32))

@@ -21,6 +21,14 @@ def test_grid_sample(padding):
     assert_as_reference("GridSample", random(2, 19, 3, 4), random(2, 2, 3, 2), padding_mode=padding)
 
 
+def test_halves_are_sampled_as_floats():
+    x, grid = random(1, 3, 3, 4, dtype=np.float16), random(1, 2, 3, 2, dtype=np.float16)
+    (want,) = run_reference(*positional_model("GridSample", [np.float32(x), np.float32(grid)]))
+    got = run_native(*positional_model("GridSample", [x, grid]))
+    assert got.dtype == np.float16
+    np.testing.assert_allclose(got, want, atol=2e-3)
+
+
 def test_no_coordinate_leads_outside_the_image():
     wild = np.float32([np.nan, np.inf, -np.inf, 3e38, -3e38, 1e19])
     grid = np.stack(np.meshgrid(wild, np.append(wild, np.float32(0))), -1)[None]

@@ -12,6 +12,8 @@ from calrt_async.core.tensors import TensorInfo
 from calrt_async.ops import (
     block_quantization,
     conv,
+    cumulative,
+    detection,
     einsum,
     elementwise,
     layout,
@@ -22,6 +24,7 @@ from calrt_async.ops import (
     reductions,
     resize,
     rotary,
+    sampling,
     slicing,
     softmax,
     views,
@@ -41,6 +44,9 @@ COMPUTING = {
     normalization.GroupNormalization, softmax.Softmax, softmax.LogSoftmax,
     resize.Resize, einsum.Einsum,
     reductions.ReduceMean, reductions.ReduceSum, reductions.ReduceMax, reductions.ReduceMin,
+    reductions.ReduceL1, reductions.ReduceL2, reductions.ReduceSumSquare,
+    reductions.ReduceLogSumExp, normalization.LpNormalization, cumulative.CumSum,
+    sampling.GridSample, sampling.DeformConv, detection.RoiAlign,
     rotary.RotaryEmbedding, rotary.ContribRotaryEmbedding,
 } - {Cast}  # fmt: skip
 MOVING = {
