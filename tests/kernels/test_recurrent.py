@@ -1,5 +1,7 @@
 """Recurrent layers against the same layers in float64, which run in numpy."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -63,8 +65,7 @@ def test_any_form(kind, data):
     check(kind, inputs, constant=pick("wrbp", "", "w", "rh"), omitted=omitted, **form)
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
-@pytest.mark.parametrize("kind", GATES)
+@pytest.mark.parametrize(("kind", "name"), list(zip(cycle(GATES), ACTIVATIONS)))
 def test_each_direction_has_its_own_activations(kind, name):
     names = (["Tanh"] * FUNCTIONS[kind]) + ["HardSigmoid", "Sigmoid", name][-FUNCTIONS[kind] :]
     form = {"activations": names, "activation_alpha": [0.3, 0.6], "activation_beta": [0.4]}

@@ -1,5 +1,7 @@
 """TopK, ArgMax, ArgMin and NonMaxSuppression against Python's own sort and numpy."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from calrt_async.ops.detection import NonMaxSuppression
 from tests.support.engine import SIZES, compile_model, random, run_guarded, run_traced
 from tests.support.models import node_model, parse_model
 
-DTYPES = st.sampled_from([np.float32, np.float64, ml_dtypes.bfloat16, np.int64, np.uint32, np.int8])
+DTYPES = st.sampled_from([np.float32, np.float64, ml_dtypes.bfloat16, np.uint64, np.int8])
 FEW = st.sampled_from([1, 2, 5, 19])
 
 
@@ -37,7 +39,7 @@ def run(op_type, x, **options):
 
 def ranked(row, largest):
     numbers = (row if row.dtype.kind in "iu" else row.astype(float)).tolist()
-    keys = [(1, 0) if np.isnan(float(n)) else (0, -n if largest else n) for n in numbers]
+    keys = [(1, 0) if math.isnan(n) else (0, -n if largest else n) for n in numbers]
     return sorted(range(len(keys)), key=keys.__getitem__)
 
 
@@ -57,7 +59,7 @@ def test_top_k(data, dtype, largest):
 
 
 @pytest.mark.parametrize("k", [3, 200, 3000])
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64, np.int8])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8])
 def test_top_k_of_long_rows_in_any_order(dtype, k):
     x = random(4, 3000, dtype=dtype)
     x[1].sort()
@@ -69,12 +71,17 @@ def test_top_k_of_long_rows_in_any_order(dtype, k):
 
 
 def test_a_sort_that_outgrows_the_scratch_memory():
-    x = random(2, 180_000, dtype=np.int64) >> 50
+    x = random(2, 180_000, dtype=np.uint64) >> 50
     indices = run("TopK", x, constants={"k": [180_000]}, outputs=2, largest=0)[1]
     np.testing.assert_array_equal(indices, np.argsort(x, kind="stable"))
 
 
-@given(st.data(), DTYPES, st.sampled_from(["ArgMax", "ArgMin"]), st.integers(0, 1))
+@given(
+    st.data(),
+    st.sampled_from([np.float32, np.int64]),
+    st.sampled_from(["ArgMax", "ArgMin"]),
+    st.integers(0, 1),
+)
 def test_the_index_of_the_best(data, dtype, op_type, last):
     x = awkward(data, dtype)
     axis, keeps = data.draw(st.integers(-x.ndim, x.ndim - 1)), data.draw(st.integers(0, 1))

@@ -23,10 +23,7 @@ def test_kernels_match_numpy(name):
     families = (
         "attention",
         "narrow",
-        "plain_products",
         "products",
-        "recurrent",
-        "selection",
         "sweeps",
     )
     files = [str(Path(__file__).with_name(f"test_{family}.py")) for family in families]

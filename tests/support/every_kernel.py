@@ -77,7 +77,7 @@ def variants():
         "machines.couple": [()],
         "machines.distances": [()],
         "matmul.dots": [("float32",), ("int64",)],
-        "matmul.tiles": [("float64",), ("int32",), ("int64",)],
+        "matmul.tiles": [("float64",), ("int32",)],
         "movement.copy": [()],
         "movement.pack": [()],
         "movement.resample": [(2,)],

@@ -36,6 +36,7 @@ _DOTS = plain_products.kernel(plain_products.DOTS, FLOAT32)
 _WAVE_NS = 1_000_000  # so that cancellation is prompt
 _SHARED_BYTES = 512 << 10  # threads divide weights of this size, though they then meet at each tick
 _GATE_FLOPS = 64  # as many take as long as activating one unit of a gate does
+_TICK_FLOPS = 10_000  # and as a tick of the smallest layer does
 _LINE_UNITS = 16  # states are padded to whole cache lines, so that threads write to none together
 
 
@@ -139,9 +140,10 @@ def _recur(
         recalled=builder.empty(FLOAT32, state).address if phases > 1 else 0,
         state_direction=h.strides[0], state_row=h.strides[1],
     )  # fmt: skip
+    flops = gates.size * (2 * size + _GATE_FLOPS) + steps * directions * _TICK_FLOPS
     builder.add(
         "recurrent", builder.kernels["recurrent.recur", _cell(layer)], cut.tasks, record,
-        2 * gates.size * size, steps * r.nbytes, waves=cut.waves,
+        flops, steps * r.nbytes, waves=cut.waves,
     )  # fmt: skip
     finals = [final.narrowed(2, 0, size).transposed(swap) for final in (h, c)]
     return [y.transposed((1, 0, 2, 3) if layer.layout else (0, 2, 1, 3)), *finals[: layer.states]]
@@ -188,6 +190,6 @@ def _cut(steps: int, batch: int, size: int, directions: int, gates: int, phases:
     rows, units = block_size(batch, down), block_size(size, across, target().panel)
     ticks = 1
     if units >= size:
-        ticks = phases * max(int(_WAVE_NS / nanoseconds(rows * row_flops, nbytes)), 1)
+        ticks = phases * max(int(_WAVE_NS / nanoseconds(rows * row_flops + _TICK_FLOPS, nbytes)), 1)
     tasks = directions * ceil_div(batch, rows) * ceil_div(size, units)
     return _Cut(rows, units, ticks, tasks, max(ceil_div(steps * phases, ticks), 1))
