@@ -7,7 +7,7 @@ from typing import Any, Final
 import numpy as np
 
 from calrt_async.compiler.passes.classic.words import NumberWords
-from calrt_async.ops import views
+from calrt_async.ops import shapes, views
 from calrt_async.ops.base import Operator
 from calrt_async.ops.layout import Concat
 from calrt_async.ops.ml import features, maps, tables
@@ -34,6 +34,8 @@ def of_conversion(op: Operator) -> Callable[[Any], float] | None:
     """For an operator that checks its one input itself, and gives a result of its own."""
     if type(op) in _LOOK_UPS:
         return lambda x: _CALL_NS + _ITEM_NS * x.size
+    if type(op) is shapes.Shape:
+        return lambda _: _CALL_NS
     if type(op) is maps.DictVectorizer:
         width = len(op.string_vocabulary or op.int64_vocabulary)
         return lambda x: _CALL_NS + 2 * _ITEM_NS * len(x) + width // 4

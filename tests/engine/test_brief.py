@@ -81,6 +81,11 @@ def test_a_text_is_brief_only_if_it_is_short_and_its_pattern_is_plain():
     assert planned(pipeline(TEXT % "red|fox"), short).run(short) is None
 
 
+def test_the_shape_of_strings_is_brief():
+    brief = planned(pipeline("g (string[N, M] x) => (int64[2] y) { y = Shape(x) }"))
+    assert brief.run([np.full((2, 3), "a", object)])[0].tolist() == [2, 3]
+
+
 def test_outputs_share_no_memory():
     text = """g (string[N] x) => (string[N, 1] column, string[N] same, float[1] fixed) {
         column = Unsqueeze(x, last)  same = Identity(x)  fixed = Identity(one) }"""
