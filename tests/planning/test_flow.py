@@ -252,6 +252,14 @@ def test_a_loop_is_brief_only_while_it_ends_soon():
             np.testing.assert_array_equal(outputs[0], x * (1 - trips))
 
 
+def test_a_loop_that_changes_nothing_still_takes_its_trips():
+    program = compile_model(model_of(loop("(c, w) { w = Identity (v) }")))
+    seat = Seat()
+    seat.limit_trips(100)
+    with pytest.raises(Interrupted):
+        Executor(program).run([random(2, 3), np.array(1000)], seat)
+
+
 def test_a_numpy_step_can_cancel_the_endless_loop_that_it_is_in():
     seat, calls = Seat(), []
 

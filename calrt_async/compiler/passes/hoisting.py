@@ -68,8 +68,12 @@ def drop_idle_state(edit: Editor, call: Call) -> Sequence[str] | None:
     op: Any = call.op
     body, is_loop, read = parts.body, type(op) is Loop, set(parts.body.reads())
     outputs, kept = [*parts.finals, *parts.stacks], []
+    passed_on = {index for index, name in enumerate(parts.state) if parts.updates[index] == name}
+    used = [index for index, name in enumerate(outputs) if edit.is_used(name)]
+    if passed_on.issuperset(used):
+        passed_on.difference_update(used[:1])  # or the loop would go, though it may never end
     for index, name in enumerate(parts.state):
-        if parts.updates[index] == name:
+        if index in passed_on:
             outputs[index] = edit.scope.renamed[name] = parts.initial[index]
         elif name in read or edit.is_used(outputs[index]):
             kept.append(index)
