@@ -1,7 +1,6 @@
 """Where attention finds a batch's keys, values and mask, and which of them each query sees."""
 
 import copy
-from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -157,7 +156,7 @@ class Columns:
     def all_see_a_key(self) -> Value:
         """Only then do the keys that the mask hides count for nothing."""
         column, answer = Variable(constant(0)), Variable(self._batch.has_mask)
-        for _ in _while(lambda: answer.value & (column.value < self.count)):
+        for _ in emit.loop_while(lambda: answer.value & (column.value < self.count)):
             answer.value = self._shows(column.value, *self.keys_of(column.value), LOWEST / 2)
             column.value += 1
         return answer.value
@@ -178,30 +177,18 @@ class Columns:
     def hides(self, first: Value, end: Value, wanted: Value) -> Value:
         """Whether the mask hides these keys from every column. False unless that is `wanted`."""
         column, answer = Variable(constant(0)), Variable(wanted)
-        for _ in _while(lambda: answer.value & (column.value < self.count)):
+        for _ in emit.loop_while(lambda: answer.value & (column.value < self.count)):
             answer.value = ~self._shows(column.value, first, end, LOWEST)
             column.value += 1
         return answer.value
 
     def _shows(self, column: Value, first: Value, end: Value, floor: float) -> Value:
         line, key, found = self.mask(column), Variable(first), Variable(constant(0, emit.I1))
-        for _ in _while(lambda: ~found.value & (key.value < end)):
+        for _ in emit.loop_while(lambda: ~found.value & (key.value < end)):
             x = load(line + 4 * key.value, emit.first_lanes(end - key.value), fill=LOWEST)
             found.value = any_lane(~(x <= floor))
             key.value += LANES
         return found.value
-
-
-def _while(holds: Callable[[], Value]) -> Iterator[None]:
-    code = emit.builder()
-    test, body, end = (code.append_basic_block() for _ in range(3))
-    code.branch(test)
-    code.position_at_end(test)
-    code.cbranch(holds().ir, body, end)
-    code.position_at_end(body)
-    yield
-    code.branch(test)
-    code.position_at_end(end)
 
 
 class Source:
