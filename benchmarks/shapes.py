@@ -87,7 +87,7 @@ def sliced_loop(runtime: calrt.Runtime, folder: Path) -> None:
         infer(feed)
         seconds.append(time.perf_counter() - start)
     ours, theirs = (1e6 * statistics.median(seconds[i::2]) / TRIPS for i in (0, 1))
-    print(f"a Loop that slices by its counter: {ours:.0f} us a trip, ratio {ours / theirs:.0f}")
+    print(f"a Loop that slices by its counter: {ours:.1f} us a trip, ratio {ours / theirs:.2f}")
 
 
 def memory_growth(runtime: calrt.Runtime, count: int) -> float:
