@@ -31,7 +31,7 @@ def submit_buffers(
         buffers.claim()
         on_host = isinstance(buffers.home, OnHost)
         job = (_host_job if on_host else _pinned_job)(model, buffers, priority)
-        job.copied = True
+        job.inputs_stay = True
         future = dispatcher.submit(job, wait=wait)
         if on_host:
             future = _stored_in(buffers, future)

@@ -263,7 +263,7 @@ class Model:
     def _submit_item(self, priority: float, inputs: Any) -> Future[Outputs]:
         # Copied even if the queue is full: a source may well fill the same array again.
         job = Job(self._queue, snapshot(self._check(inputs)), priority)
-        job.copied = True
+        job.inputs_stay = True
         return self._dispatcher.submit(job, wait=True)
 
     def _submit_buffers(

@@ -59,8 +59,8 @@ class Dispatcher:
         queue = job.queue
         if queue.closed:  # also before the lock, which a forked child must not take
             raise ClosedError(queue.closed)
-        if not job.copied and len(queue.jobs) < queue.capacity:
-            job.inputs, job.copied = snapshot(job.inputs), True
+        if not job.inputs_stay and len(queue.jobs) < queue.capacity:
+            job.inputs, job.inputs_stay = snapshot(job.inputs), True
         if queue.batching is not None:
             job.batch_key, job.rows = queue.batching.classify(job.inputs)
         future = job.future = Future(partial(self._withdraw, job))
@@ -78,6 +78,7 @@ class Dispatcher:
 
     def run_blocking(self, job: Job, timeout: float | None) -> Outputs:
         """Submit a job and wait for it. A timeout or Ctrl-C cancels it."""
+        job.inputs_stay = timeout is None  # After one, a backend may still be reading them.
         try:
             return self.submit(job, wait=True).result(timeout)
         except BaseException:
@@ -235,11 +236,11 @@ class Dispatcher:
         if queue.closed:
             raise ClosedError(queue.closed)
         is_idle = self.workers.idle and not (self._backlog or self._resumable)
-        if is_idle and job.copied and not queue.gathers and (slots := queue.free_slots(job)):
+        if is_idle and job.inputs_stay and not queue.gathers and (slots := queue.free_slots(job)):
             run = Run(queue, slots, [job], self.outcomes.trace)  # There is no line to stand in.
             to_the_end(self._start, run, self.workers.choose())
             return
-        if not wait and (len(queue.jobs) >= queue.capacity or not job.copied):
+        if not wait and (len(queue.jobs) >= queue.capacity or not job.inputs_stay):
             for meter in queue.model.meters:
                 meter.rejected += 1
             raise QueueFullError(

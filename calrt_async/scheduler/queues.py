@@ -52,12 +52,12 @@ class Job:
     __slots__ = (
         "batch_key",
         "buffers",
-        "copied",
         "error",
         "failed_on",
         "future",
         "generation",
         "inputs",
+        "inputs_stay",
         "losses",
         "place",
         "queue",
@@ -75,7 +75,9 @@ class Job:
         self.place = -priority, next(_arrivals)
         """Its place in line, which it also returns to if it is queued again."""
         self.submitted = time.perf_counter()
-        self.copied = self.withdrawn = False
+        self.inputs_stay = False
+        """Whether its inputs cannot change: they are copies, or their owner is blocked."""
+        self.withdrawn = False
         self.buffers: BufferJob | None = None
         self.batch_key: Hashable | None = None
         self.rows = 0

@@ -138,7 +138,7 @@ class Run:
         elif job.buffers is not None:
             yield from self._run_between_buffers(job, job.buffers)
         else:
-            request.inputs = job.inputs if job.copied else snapshot(job.inputs)
+            request.inputs = job.inputs if job.inputs_stay else snapshot(job.inputs)
             self.results[job] = yield from self.deployment.infer(request)
 
     def _run_batch(self) -> Pausing[None]:

@@ -80,7 +80,7 @@ class StepJob(Job):
         self, queue: StepQueue, step: Step, priority: float, came_from: Cohort | None
     ) -> None:
         super().__init__(queue, (step,), priority)
-        self.copied = True
+        self.inputs_stay = True
         self.came_from = came_from
         self.is_prompt = True
         """Whether it followed its session's last step at once."""

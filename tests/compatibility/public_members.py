@@ -41,7 +41,7 @@ MEMBERS = {
         "Stats": """batches cancelled completed failed health latency_p50 latency_p90 latency_p99
             queued rejected retried running submitted waiting""",
         "Stream": "aclose close",
-        "TensorInfo": "__init__ dtype name optional quantization sequence shape",
+        "TensorInfo": "__init__ dtype map_of name optional quantization sequence shape",
         "Timing": "compute modelled queue transfer",
         "Trace": "events",
     },

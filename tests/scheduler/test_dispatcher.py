@@ -3,9 +3,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
+import numpy as np
 import pytest
 
 import calrt_async as calrt
+from calrt_async.backend import hookimpl
 from tests.support.gated_backend import DOUBLE, assert_answers, tagged, until
 
 pytestmark = pytest.mark.anyio
@@ -59,6 +61,21 @@ async def test_input_freed_or_changed_in_flight(gated):
         gate.open()
     for tag, result in enumerate([await futures[0], await futures[1], *results], 1):
         assert_answers(result, tag)
+
+
+@pytest.mark.parametrize("timeout", [None, 60])
+async def test_a_blocking_call_copies_its_inputs_only_if_it_may_return_early(timeout):
+    x, shared = tagged(1), []
+
+    class Onlooker:
+        @hookimpl(wrapper=True)
+        def calrt_infer(self, request):
+            shared.append(np.shares_memory(request.inputs[0], x))
+            return (yield)
+
+    with calrt.Runtime(plugins=[Onlooker()]) as runtime:
+        assert_answers(runtime.load_sync(DOUBLE).infer_sync(x, timeout=timeout), 1)
+    assert shared == [timeout is None]
 
 
 async def test_full_queue_makes_infer_wait_and_submit_raise(gated):
