@@ -7,17 +7,27 @@ import inspect
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import calrt_async as calrt
 from benchmarks import corpus
 from benchmarks.peers import PEERS
 from calrt_async.bench.deviation import deviation, worst
 
-MEAN_TARGET, WORST_TARGET = 0.9, 1.25
 ROUNDS, ROUND_SECONDS = 5, 0.3
+
+
+class Targets(NamedTuple):
+    """The highest ratios that pass."""
+
+    mean: float
+    worst: float
+
+
+TARGETS = Targets(mean=0.9, worst=1.25)
 
 
 async def median_times(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
@@ -36,9 +46,9 @@ async def median_times(calls: dict[str, Callable[[], object]]) -> dict[str, floa
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
-async def measure(name: str, threads: int) -> tuple[dict[str, float], float]:
+async def measure(path: Path, feed: corpus.Feed, threads: int) -> tuple[dict[str, float], float]:
     """Each engine's time, and how far our answer is from ONNX Runtime's."""
-    path, feed = corpus.load(name)
+    feed = {name: x.astype(object) if x.dtype.kind == "U" else x for name, x in feed.items()}
     peers = {}
     for peer, open_peer in PEERS.items():
         with contextlib.suppress(RuntimeError):
@@ -49,6 +59,26 @@ async def measure(name: str, threads: int) -> tuple[dict[str, float], float]:
         model = await runtime.load(path)
         error = worst(map(deviation, (await model.infer(feed)).values(), peers["onnxruntime"]()))
         return await median_times({"calrt": partial(model.infer, feed), **peers}), error.severity
+
+
+def compare(
+    names: Sequence[str], recipes: Mapping[str, corpus.Recipe], threads: int, targets: Targets
+) -> tuple[bool, dict[str, float]]:
+    """Print a line for each model. Give whether all are right and fast enough, and their ratios."""
+    passed, ratios = True, {}
+    for name in names:
+        times, error = asyncio.run(measure(*corpus.load(name, recipes), threads))
+        ratios[name] = times["calrt"] / min(times[peer] for peer in PEERS if peer in times)
+        # One rounding that falls the other way spreads through an int8 network.
+        passed &= error <= (0.15 if name.endswith("int8") else 1e-3)
+        shown = "  ".join(f"{engine} {1e3 * seconds:.3g} ms" for engine, seconds in times.items())
+        print(f"{name:17} ratio {ratios[name]:.2f}  error {error:.0e}  {shown}", flush=True)
+    mean, highest = statistics.geometric_mean(ratios.values()), max(ratios.values())
+    print(
+        f"{threads} thread(s): geometric mean {mean:.2f} (most {targets.mean}), "
+        f"worst {highest:.2f} (most {targets.worst})\n"
+    )
+    return passed and mean <= targets.mean and highest <= targets.worst, ratios
 
 
 def draw(ratios: dict[int, dict[str, float]], path: Path) -> None:
@@ -78,23 +108,10 @@ def main() -> int:
     parser.add_argument("--chart", type=Path, help="write a bar chart here (.svg or .png)")
     args = parser.parse_args()
 
-    passed, ratios = True, {threads: {} for threads in args.threads}
-    for threads, by_model in ratios.items():
-        for name in args.names:
-            times, error = asyncio.run(measure(name, threads))
-            by_model[name] = times["calrt"] / min(times[peer] for peer in PEERS if peer in times)
-            # One rounding that falls the other way spreads through an int8 network.
-            passed &= error <= (0.15 if name.endswith("int8") else 1e-3)
-            shown = "  ".join(
-                f"{engine} {1e3 * seconds:.3g} ms" for engine, seconds in times.items()
-            )
-            print(f"{name:14} ratio {by_model[name]:.2f}  error {error:.0e}  {shown}", flush=True)
-        mean, highest = statistics.geometric_mean(by_model.values()), max(by_model.values())
-        print(
-            f"{threads} thread(s): geometric mean {mean:.2f} (most {MEAN_TARGET}), "
-            f"worst {highest:.2f} (most {WORST_TARGET})\n"
-        )
-        passed &= mean <= MEAN_TARGET and highest <= WORST_TARGET
+    passed, ratios = True, {}
+    for threads in args.threads:
+        is_met, ratios[threads] = compare(args.names, corpus.RECIPES, threads, TARGETS)
+        passed &= is_met
     if args.chart:
         draw(ratios, args.chart)
     return int(not passed)
