@@ -173,7 +173,8 @@ def _affine_grid(
 ) -> View | None:
     if theta.dtype != FLOAT32:
         return None
-    batch, *extents, rank = result.shape
+    batch, *extents, _ = result.shape
+    rank = len(extents)
     # With coordinates before the pixels, each step runs along whole rows.
     *slopes, grid = (
         reshaped(builder, theta.narrowed(2, column, 1), (batch, rank, *[1] * rank))
