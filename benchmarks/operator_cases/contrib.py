@@ -47,6 +47,8 @@ CASES = [
     _case("GroupQueryAttention", normal(1, 1, 768), *[normal(1, 1, 256)] * 2,
           *[normal(1, 4, 1023, 64)] * 2, fed(np.int32([1023])), fed(np.int32(1024)), outputs=3,
           num_heads=12, kv_num_heads=4),
+    _case("CausalConvWithState", normal(1, 768, 256), weights(768, 1, 4), ROW, normal(1, 768, 3),
+          outputs=2, activation="silu"),
     _case("RotaryEmbedding", TOKENS, whole(512, 1, 256), weights(512, 32), weights(512, 32)),
     _case("MatMulNBits", normal(1, 16, 768), fixed(codes(768, 24, 16)), SCALES, K=768, N=768,
           bits=4, block_size=32),

@@ -14,6 +14,7 @@ from calrt_async.formats.contrib_bodies import (
     fused,
     normalization,
     quantized,
+    stateful,
     withdrawn,
 )
 from calrt_async.formats.contrib_bodies.call import Body, Call
@@ -27,6 +28,7 @@ BODIES: Final[dict[str, Body]] = {
     **fused.BODIES,
     **normalization.BODIES,
     **quantized.BODIES,
+    **stateful.BODIES,
 }
 
 IN_DEFAULT_DOMAIN: Final = frozenset({"SimplifiedLayerNormalization"})
