@@ -71,6 +71,8 @@ def _paired_by_name(graph: Graph) -> dict[str, str | None]:
         if info.name.startswith(_PAST):
             twins = [prefix + info.name.removeprefix(_PAST) for prefix in _PRESENT]
             sources[info.name] = next((name for name in twins if name in outputs), None)
+        elif info.name.startswith("past") and (twin := f"present{info.name[4:]}") in outputs:
+            sources[info.name] = twin  # such as the state of a convolution, beside the cache
     if not any(sources.values()):
         raise InputError(
             f"the model has no {_PAST}.* input with a present.* output to match: say which output "

@@ -62,12 +62,18 @@ class Cache:
             self._drop(self._finished, next(iter(self._finished)))
         self._add(self._finished, object(), new, state)
 
-    def best_start(self, owner: Hashable, tokens: Sequence[int]) -> tuple[int, Any]:
-        """The state after as many of these tokens as any has seen, and their number."""
-        if own := self._drop(self._paused, owner):
+    def best_start(
+        self, owner: Hashable, tokens: Sequence[int], suits: Callable[[int], bool]
+    ) -> tuple[int, Any]:
+        """The state after as many of these tokens as any has seen, and their number.
+
+        `suits` tells from a state's whole length whether it may be used.
+        """
+        if (own := self._drop(self._paused, owner)) and suits(len(own.tokens)):
             return len(own.tokens), own.state
         wanted = np.array(tokens)
-        matches = [(_common_length(x.tokens, wanted), x) for x in self._finished.values()]
+        spares = [x for x in self._finished.values() if suits(len(x.tokens))]
+        matches = [(_common_length(x.tokens, wanted), x) for x in spares]
         for length, spare in sorted(matches, key=lambda match: -match[0]):
             if length == len(spare.tokens):
                 return length, spare.state

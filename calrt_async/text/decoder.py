@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from calrt_async.core.graph import Graph
 from calrt_async.core.tensors import TensorInfo
 from calrt_async.errors import UnsupportedError
 from calrt_async.kernels.pages import POSITIONS
+from calrt_async.text.chunking import Chunking, turning_length
 
 if TYPE_CHECKING:
     from calrt_async.scheduler.future import Future
@@ -63,6 +65,9 @@ class Signature:
         self.vocabulary = width if isinstance(width, int) else None
         self.pairs = _state_pairs(names, self._inputs)
         """Each state input with the output that feeds it. None leaves that to the usual names."""
+        # A branch for steps with a cache was traced on one token, often without its causal mask.
+        has_branch = names.get("use_cache_branch", "use_cache_branch") in self._inputs
+        self.chunking = Chunking(not has_branch, turning_length(graph))
 
     def feeds(self, state: Collection[str]) -> list[tuple[str, _Role, np.dtype, int]]:
         """The name, role, dtype and rank of each input that a step has to give."""
@@ -90,7 +95,7 @@ class Decoder:
     def __init__(self, stepper: Stepper, signature: Signature) -> None:
         self._stepper = stepper
         self._feeds = signature.feeds(stepper.carry.sources)
-        self._logits = signature.logits
+        self._logits, self.chunking = signature.logits, signature.chunking
         self._nbytes = functools.cache(stepper.nbytes)  # It adds up every layer.
 
     def nbytes(self, positions: int) -> int:
@@ -117,8 +122,8 @@ class Decoder:
 def _state_pairs(names: Mapping[str, str], inputs: Collection[str]) -> dict[str, str] | None:
     """By a GenAI config's patterns, such as `past_%d`, unless those are the usual ones."""
     pairs = {}
-    for kind in ("_key_names", "_value_names", "_names"):
-        past, present = names.get(f"past{kind}", ""), names.get(f"present{kind}", "")
+    for role in filter(re.compile("past.*_names").fullmatch, names):
+        past, present = names[role], names.get(role.replace("past", "present", 1), "")
         for layer in map(str, range(len(inputs))):
             pairs[past.replace("%d", layer)] = present.replace("%d", layer)
     pairs = {past: present for past, present in pairs.items() if past in inputs}

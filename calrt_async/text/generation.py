@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from calrt_async.scheduler.future import Future
+from calrt_async.text.chunking import Chunking
 from calrt_async.text.pieces import Answer, FinishReason, Outbox, Piece
 from calrt_async.text.settings import Settings
 from calrt_async.text.transcript import Transcript
@@ -15,6 +16,7 @@ from calrt_async.text.transcript import Transcript
 class Generation:
     """Others only read the outbox and wait for or cancel `answer`; the rest is the scheduler's."""
 
+    chunking: Chunking
     prompt_length: int
     longest: float
     """The most tokens that it may reach, with the prompt."""

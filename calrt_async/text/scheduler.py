@@ -12,6 +12,8 @@ from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 
+import attrs
+
 from calrt_async.errors import ClosedError, DeviceError, InputError
 from calrt_async.scheduler.chores import Chores
 from calrt_async.scheduler.future import Future
@@ -34,6 +36,7 @@ _by_arrival = attrgetter("number")
 class TokenScheduler:
     def __init__(self, decoder: Decoder, cache_bytes: int) -> None:
         self._decoder = decoder
+        self._chunking = decoder.chunking
         self._cache = Cache(cache_bytes, decoder.nbytes)
         self._waiting: list[Generation] = []
         self._running: set[Generation] = set()
@@ -107,6 +110,7 @@ class TokenScheduler:
         self._still_to_end -= 1
 
     def _enter(self, generation: Generation) -> None:
+        generation.chunking = self._chunking
         if generation.answer._listen(self, partial(self._answer_settled, generation)):
             self._wait(generation)
 
@@ -130,8 +134,10 @@ class TokenScheduler:
                 return
             self._running.add(self._waiting.pop(0))
             # The last token is always fed, as its logits are needed.
-            start = self._cache.best_start(generation, generation.tokens[:-1])
-            generation.seen, generation.state = start
+            suits = partial(generation.chunking.suits, length=length)
+            start = self._cache.best_start(generation, generation.tokens[:-1], suits)
+            is_useful = generation.chunking.is_worth_reusing(start[0], length)
+            generation.seen, generation.state = start if is_useful else (0, None)
             if length == generation.prompt_length:
                 generation.reused = generation.seen
             self._proceed(generation)
@@ -144,8 +150,7 @@ class TokenScheduler:
                 return
             # The oldest never gives way, so some stream always gets to its end.
             youngest = max(self._running, key=_by_arrival)
-            self._stop(youngest)
-            self._wait(youngest)
+            self._start_again(youngest)
             if youngest is generation:
                 return
         if length - generation.seen == 1:
@@ -157,8 +162,8 @@ class TokenScheduler:
         while self._prompts:
             generation = self._prompts[0]
             most = PROMPT_BUDGET if len(self._running) == 1 else SHARED_CHUNK
-            count = min(len(generation.tokens) - generation.seen, most)
-            if sum(self._chunks.values()) + count > PROMPT_BUDGET:
+            count = generation.chunking.next_count(generation.seen, len(generation.tokens), most)
+            if self._chunks and sum(self._chunks.values()) + count > PROMPT_BUDGET:
                 return
             self._chunks[self._prompts.popleft()] = count
             self._submit(generation, count)
@@ -187,7 +192,7 @@ class TokenScheduler:
         generation.step = None
         self._chunks.pop(generation, None)
         if step._error is not None:
-            self._step_failed(generation, step._error)
+            self._step_failed(generation, step._error, count)
             return
         outputs = step._value
         generation.state, generation.seen = outputs._state, generation.seen + count
@@ -200,6 +205,8 @@ class TokenScheduler:
             self._fail(generation, error)
             return
         self._undelivered.append(generation)
+        if not generation.chunking.takes_chunks:  # It has shown what the others need.
+            self._chunking = generation.chunking
         if generation.finish_reason is not None:
             self._stop(generation)
             self._cache.keep(generation.tokens[:-1], outputs._state)
@@ -207,19 +214,28 @@ class TokenScheduler:
             self._stop(generation)
             self._cache.set_aside(generation, generation.tokens[:-1], outputs._state)
             self._paused.add(generation)
-        else:
+        elif generation.chunking.suits(generation.seen, len(generation.tokens)):
             self._proceed(generation)
+        else:
+            self._start_again(generation)
 
-    def _step_failed(self, generation: Generation, error: BaseException) -> None:
+    def _step_failed(self, generation: Generation, error: BaseException, count: int) -> None:
         """A device may have lost the states, or be full of spare ones. Tokens can remake them."""
         length = len(generation.tokens)
         if isinstance(error, DeviceError | ClosedError) and generation.restarted_at != length:
             generation.restarted_at = length
             self._cache.drop_spares()
-            self._stop(generation)
-            self._wait(generation)
+            self._start_again(generation)
+        elif isinstance(error, InputError) and generation.seen and count > 1:
+            # Some graphs make a mask that fits only a whole prompt or a single token.
+            generation.chunking = attrs.evolve(generation.chunking, takes_chunks=False)
+            self._start_again(generation)
         else:
             self._fail(generation, error)
+
+    def _start_again(self, generation: Generation) -> None:
+        self._stop(generation)
+        self._wait(generation)
 
     def _stop(self, generation: Generation) -> None:
         """End its step, and take its state and its memory from it."""

@@ -125,8 +125,8 @@ def test_an_end_token_a_stop_string_or_the_context_ends_an_answer(runtime, gener
 
 
 GENAI_NAMES = {
-    "inputs": {"position_ids": "at", "past_key_names": "k%d_key", "past_value_names": "k%d_value"},
-    "outputs": {"present_key_names": "p%d_key", "present_value_names": "p%d_value"},
+    "inputs": {"position_ids": "at", "past_key_names": "k%d_key", "past_conv_names": "k%d_value"},
+    "outputs": {"present_key_names": "p%d_key", "present_conv_names": "p%d_value"},
 }
 EXPORTS = {
     "halves": ({"logits": "float16"}, {}),
@@ -140,6 +140,7 @@ EXPORTS = {
         },
         {},
     ),
+    "a state under another name": ({"past": "past_conv.0.", "present": "present_conv.0."}, {}),
     "names from a config": (
         {"inputs": "int32[B, S] at", "at": "", "past": "k0_", "present": "p0_"},
         {"genai_config": {"model": {"decoder": GENAI_NAMES}}},

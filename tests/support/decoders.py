@@ -144,10 +144,10 @@ def decoder_model(
     return parse_model(text, **WEIGHTS, **numbers, **shapes, **reals)
 
 
-def logits_of(tokens):
+def logits_of(tokens, first_place=0):
     """At each position of a whole sequence, in numpy and with no cache."""
     w = {name: value.astype(np.float64) for name, value in WEIGHTS.items()}
-    x = w["words"][tokens] + w["places"][: len(tokens)]
+    x = w["words"][tokens] + w["places"][first_place:][: len(tokens)]
     q, k, v = ((x @ w[f"w{n}"]).reshape(len(x), HEADS, -1).transpose(1, 0, 2) for n in "qkv")
     scores = np.where(np.tri(len(x), dtype=bool), q @ k.transpose(0, 2, 1) / 8, -np.inf)
     shares = np.exp(scores - scores.max(-1, keepdims=True))

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from calrt_async import DeviceError, Future, InputError
 from calrt_async.text import cache, pieces, scheduler
+from calrt_async.text.chunking import Chunking
 from calrt_async.text.generation import Generation
 from calrt_async.text.pieces import Outbox
 from calrt_async.text.scheduler import PROMPT_BUDGET, SHARED_CHUNK, TokenScheduler
@@ -44,6 +45,8 @@ class State:
 
 class Bench:
     """Both the decoder and its scheduler's caller."""
+
+    chunking = Chunking()
 
     def __init__(self, limit=1 << 30, *, can_cut=True):
         self.can_cut, self.steps, self.fed, self.count = can_cut, [], 0, 0
