@@ -21,6 +21,12 @@ def test_grid_sample(padding):
     assert_as_reference("GridSample", random(2, 19, 3, 4), random(2, 2, 3, 2), padding_mode=padding)
 
 
+def test_neighbouring_points_may_lie_in_different_images():
+    assert_as_reference("GridSample", random(3, 2, 3, 4), random(3, 1, 1, 2) / 3)
+    inputs = random(1, 4, 3, 3), random(2, 4, 1, 1), random(1, 4, 3, 3, seed=1)
+    assert_as_reference("DeformConv", *inputs, offset_group=2)
+
+
 def test_halves_are_sampled_as_floats():
     x, grid = random(1, 3, 3, 4, dtype=np.float16), random(1, 2, 3, 2, dtype=np.float16)
     (want,) = run_reference(*positional_model("GridSample", [np.float32(x), np.float32(grid)]))

@@ -31,7 +31,7 @@ class Tap(NamedTuple):
 def bilinear() -> Any:
     """Each row is the image at one point. Pixels outside count as zero.
 
-    Operands: output, y, x, the image (with no row stride), its height and width, their strides.
+    Operands: output, y, x, the image, its height and width, their strides.
     """
 
     def generate(block: Block) -> None:
@@ -43,7 +43,7 @@ def bilinear() -> Any:
             ]
             corners = _corners(*axes)
             for column, mask in vectors(block.columns):
-                store(out.row(row) + 4 * column, mix(image.address, corners, column, mask), mask)
+                store(out.row(row) + 4 * column, mix(image.row(row), corners, column, mask), mask)
 
     return block_function(generate)
 
