@@ -33,10 +33,17 @@ class Tape:
         return slot
 
     def apply(self, function: Callable[..., Any], *slots: int) -> int:
-        """The slot of a pure function's result. Equal calls share one."""
+        """The slot of a pure function's result. Equal calls share one.
+
+        If it raises, that becomes a condition, since a caller may carry on in another way.
+        """
         call = function, slots
         if (slot := self._slots.get(call)) is None:
-            value = function(*[self.values[slot] for slot in slots])
+            try:
+                value = function(*[self.values[slot] for slot in slots])
+            except Exception:
+                self.expect(self.apply(_raises, self.constant(function), *slots))
+                raise
             slot = self._slots[call] = len(self.values)
             self.values.append(value)
             self._calls[slot] = call
@@ -70,6 +77,14 @@ class Tape:
             if slot in checks:
                 steps.append(_Step(follows[slot], -1, checks[slot], _picker((slot,))))
         return Replay(constants, steps, result)
+
+
+def _raises(function: Callable[..., Any], *arguments: Any) -> bool:
+    try:
+        function(*arguments)
+    except Exception:
+        return True
+    return False
 
 
 class _Step(NamedTuple):

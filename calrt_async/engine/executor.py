@@ -279,9 +279,13 @@ class Executor:
 
     def _bind(self, plan: Plan, inputs: int) -> Binding:
         self._binding = None  # It holds the arena, which may have to make way for a larger one.
-        arena = (
-            self._block(None, plan.arena_bytes) if self._fixed_arena is None else self._fixed_arena
-        )
+        if (arena := self._fixed_arena) is None:
+            try:
+                arena = self._block(None, plan.arena_bytes)
+            except (DeviceMemoryError, MemoryError) as error:
+                if plan.has_jumps:  # The fallback needs room only for the way that the run takes.
+                    raise NoPlan from error
+                raise
         if arena.size < plan.arena_bytes:
             raise InputError(f"the arena has {arena.size} bytes, but {plan.arena_bytes} are needed")
         self._binding = Binding(plan, arena, self._weights, inputs)

@@ -211,6 +211,8 @@ class PlanWalk(Walk):
         try:
             return self.linker.finish(results)
         except ModelError as error:
+            if segment.jumps:  # The room may be for a branch or a trip that no run takes.
+                return NO_PLAN
             raise self.blame(str(error)) from error
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import calrt_async
+from calrt_async.core import limits
 from calrt_async.engine.brief import BriefExecutor
 from calrt_async.engine.executor import Executor
 from calrt_async.errors import InputError, Interrupted
@@ -171,6 +172,26 @@ def test_a_fault_in_a_branch_shows_only_if_that_is_taken(fault):
     np.testing.assert_array_equal(steps_run(program, {"x": x})[0][0], -x - x.max())
     with pytest.raises(InputError, match="node 'b'"):
         steps_run(program, {"x": -x})
+
+
+def test_a_shape_that_a_branch_cannot_take_does_not_slow_the_others():
+    rearranged = "r = Reshape (x, pairs)  b = Reshape (r, rows)"
+    model = model_of(BRANCHING.format(rearranged), pairs=[-1, 2], rows=[-1, 3])
+    program = compile_model(model)
+    assert [plans_run(model, program, x=abs(random(n, 3))) for n in (5, 6, 7, 8)] == [2, 1, 2, 1]
+
+
+@pytest.mark.parametrize("limit", ["device", "size"])
+def test_a_branch_that_is_not_taken_needs_no_memory(limit, monkeypatch):
+    wide = """w = Expand (x, many)  n = Neg (w)  m = Trilu (n)
+        b = ReduceMax <keepdims = 0> (m, zero)"""
+    x = abs(random(2, 3))
+    if limit == "size":
+        monkeypatch.setattr(limits, "MAX_BYTES", 1 << 28)
+    model = model_of(BRANCHING.format(wide), many=[1 << (23 if limit == "size" else 25), 1, 1])
+    with calrt_async.Runtime(threads=1) as runtime:
+        (y,) = runtime.load_sync(model, device="usb_sim").infer_sync({"x": x}).values()
+    np.testing.assert_allclose(y, -x - x.max())
 
 
 def loop(body, results="y", state="float[A, B] v", given="x"):
