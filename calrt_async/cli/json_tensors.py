@@ -9,6 +9,7 @@ import numpy as np
 
 from calrt_async.core import dtypes
 from calrt_async.core.tensors import TensorInfo
+from calrt_async.devices.input_checks import map_from_json
 from calrt_async.errors import InputError
 
 MAX_JSON_BYTES = 256 << 20
@@ -33,15 +34,16 @@ def parse(path: Path) -> Any:
 
 
 def to_value(content: Any, info: TensorInfo) -> Any:
-    """The array, list of arrays or None that `content` stands for.
+    """The array, dictionary, list of either or None that `content` stands for.
 
     Only what is particular to JSON is checked here. The runtime checks shapes and ranges.
     """
     if content is None:
         return None
+    convert = map_from_json if info.map_of else _to_array
     if info.sequence and isinstance(content, list):
-        return [_to_array(item, info) for item in content]
-    return _to_array(content, info)
+        return [convert(item, info) for item in content]
+    return convert(content, info)
 
 
 def _syntax_fault(error: json.JSONDecodeError) -> str:

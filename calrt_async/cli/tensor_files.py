@@ -33,7 +33,8 @@ def read_inputs(path: Path, declared: Mapping[str, TensorInfo]) -> dict[str, Any
     """Read inputs by name. A file of one nameless tensor will do for a model of one input."""
     with _reading(path):
         content = _parse(path)
-        if not isinstance(content, dict):
+        is_bare = len(declared) == 1 and _is_bare_map(content, *declared.values())
+        if is_bare or not isinstance(content, dict):
             if len(declared) != 1:
                 raise InputError(
                     f"it holds one tensor with no name, but the model takes {list(declared)}; "
@@ -51,7 +52,7 @@ def read_input(path: Path, info: TensorInfo) -> Any:
     """Read one input from a file of one tensor, or of several by name."""
     with _reading(path):
         content = _parse(path)
-        if isinstance(content, dict):
+        if isinstance(content, dict) and not _is_bare_map(content, info):
             if info.name not in content and len(content) != 1:
                 raise InputError(f"it holds {list(content)[:8]}, but not {info.name!r}")
             content = content[info.name] if info.name in content else content.popitem()[1]
@@ -132,6 +133,12 @@ def _parse_npz(path: Path) -> dict[str, np.ndarray]:
                     member, allow_pickle=False
                 )
         return arrays
+
+
+def _is_bare_map(content: Any, info: TensorInfo) -> bool:
+    """Whether a JSON object is the input's own value, and not a table of inputs by name."""
+    is_map = info.map_of is not None and not info.sequence and isinstance(content, dict)
+    return is_map and not any(isinstance(x, dict | list | np.ndarray) for x in content.values())
 
 
 def _as_value(content: Any, info: TensorInfo) -> Any:

@@ -40,7 +40,7 @@ class TensorInfo:
     sequence: bool = False
     optional: bool = False
     map_of: tuple[np.dtype, np.dtype] | None = attrs.field(default=None, kw_only=True, repr=False)
-    """For a map, which has no `dtype` or `shape`, the dtypes of its keys and of its values."""
+    """The dtypes of keys and values, for a map or a sequence of maps. Those have no `dtype`."""
 
 
 class Map(dict):

@@ -95,6 +95,18 @@ def describe(info: TensorInfo) -> str:
     return " ".join(words)
 
 
+def map_from_json(content: Any, info: TensorInfo) -> dict[Any, Any]:
+    """JSON's keys are always strings, even where they stand for integers."""
+    if not isinstance(content, dict) or info.map_of is None:
+        raise InputError(f"input {info.name!r} is a {describe(info)}; expected a JSON object")
+    if info.map_of[0].hasobject:
+        return content
+    try:
+        return {int(key): value for key, value in content.items()}
+    except ValueError:
+        raise InputError(f"the keys of input {info.name!r} must be whole numbers") from None
+
+
 class _Input:
     __slots__ = ("dtype", "info", "last_shape", "name", "takes_strings")
 
@@ -114,6 +126,8 @@ class _Input:
         if self.info.sequence:
             if not isinstance(given, list | tuple):
                 raise self._error(f"must be a list of arrays, not {type(given).__name__}")
+            if self.info.map_of is not None:
+                return [self._as_map(element, *self.info.map_of) for element in given]
             return [self._cast(self._as_array(element)) for element in given]
         if self.info.map_of is not None:
             return self._as_map(given, *self.info.map_of)

@@ -34,9 +34,9 @@ def read_type(name: str, proto: onnx.TypeProto) -> TensorInfo:
     sequence = proto.HasField("sequence_type")
     if sequence:
         proto = proto.sequence_type.elem_type
-    elif (value := proto.map_type.value_type.tensor_type.elem_type) and proto.map_type.key_type:
+    if (value := proto.map_type.value_type.tensor_type.elem_type) and proto.map_type.key_type:
         map_of = read_dtype(proto.map_type.key_type), read_dtype(value)
-        return TensorInfo(name, None, None, optional=optional, map_of=map_of)
+        return TensorInfo(name, None, None, sequence=sequence, optional=optional, map_of=map_of)
     tensor = proto.tensor_type
     dtype = read_dtype(tensor.elem_type) if tensor.elem_type else None
     shape = None

@@ -40,10 +40,15 @@ class Batching:
 def split(outputs: dict[str, Any], rows: Sequence[int]) -> list[dict[str, Any]]:
     """Each member's rows, copied so that no result keeps or reveals another's."""
     total = sum(rows)
-    if not all(isinstance(y, np.ndarray) and y.shape[:1] == (total,) for y in outputs.values()):
+    if any(_count_rows(y) != total for y in outputs.values()):
         raise Unmergeable
     parts, start = [], 0
     for count in rows:
         parts.append({name: y[start : start + count].copy() for name, y in outputs.items()})
         start += count
     return parts
+
+
+def _count_rows(y: Any) -> int | None:
+    """The only list that the proof lets through is ZipMap's, with a dictionary for each row."""
+    return len(y) if isinstance(y, list) or (isinstance(y, np.ndarray) and y.ndim) else None

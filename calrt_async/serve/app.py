@@ -20,7 +20,7 @@ from starlette.types import Receive, Scope, Send
 
 from calrt_async import errors
 from calrt_async._version import __version__
-from calrt_async.serve import protocol
+from calrt_async.serve import maps, protocol
 from calrt_async.serve.answers import HeldAnswers, PacedResponse
 from calrt_async.serve.bodies import MAX_BODY_BYTES, BodyReader, length_header
 from calrt_async.serve.metrics import Metrics
@@ -130,7 +130,7 @@ class _Endpoints:
         json_length = length_header(request, protocol.JSON_LENGTH_HEADER)
         async with self._bodies.read(request) as body:
             feed, reply = await _convert(
-                len(body), protocol.decode_request, body, json_length, model.outputs
+                len(body), protocol.decode_request, body, json_length, model.outputs, model.inputs
             )
             future = model.submit(feed)
             del body, feed  # the runtime has its own copy, and the wait may be long
@@ -185,6 +185,8 @@ async def _unless_client_leaves(request: Request, future: Future[Outputs]) -> Ou
 
 def _converted_bytes(output: Any, binary: bool) -> int:
     """How much of an output has to be converted element by element."""
+    if maps.are_maps(output):
+        return maps.text_bytes(output)
     if not isinstance(output, np.ndarray) or (binary and output.dtype != object):
         return 0
     return output.nbytes

@@ -11,7 +11,7 @@ import pydantic_core
 from calrt_async.core.limits import MAX_RANK, check_size
 from calrt_async.core.tensors import TensorInfo
 from calrt_async.errors import InputError, ModelError, UnsupportedError
-from calrt_async.serve import tensor_data
+from calrt_async.serve import maps, tensor_data
 
 MODEL_VERSION = "1"
 """A name stands for one model, but clients often ask for a version all the same."""
@@ -90,6 +90,8 @@ def model_metadata(
 
 
 def _tensor_metadata(info: TensorInfo) -> dict[str, Any]:
+    if info.map_of:
+        return {"name": info.name, "datatype": "BYTES", "shape": [-1 if info.sequence else 1]}
     if info.sequence:
         raise UnsupportedError(f"{info.name!r} is a sequence; the protocol carries only tensors")
     datatype = "UNKNOWN" if info.dtype is None else tensor_data.datatype_of(info.name, info.dtype)
@@ -100,8 +102,11 @@ def _tensor_metadata(info: TensorInfo) -> dict[str, Any]:
 
 
 def decode_request(
-    body: bytes, json_length: int | None, outputs: Sequence[TensorInfo]
-) -> tuple[dict[str, np.ndarray], Reply]:
+    body: bytes,
+    json_length: int | None,
+    outputs: Sequence[TensorInfo],
+    declared_inputs: Sequence[TensorInfo] = (),
+) -> tuple[dict[str, Any], Reply]:
     """Read an inference request. Binary inputs come back as views of `body`."""
     if json_length is None:
         json_length = len(body)
@@ -118,7 +123,7 @@ def decode_request(
     request = _parse(view[:json_length])
     reply = _read_reply(request, [info.name for info in outputs])
     infinities = body.find(b"Infinity", 0, json_length) >= 0
-    feed = _read_inputs(request.inputs, view[json_length:], infinities)
+    feed: dict[str, Any] = _read_inputs(request.inputs, view[json_length:], infinities)
     if infinities:
         # Parsed, 1e999 is the same as Infinity. With that word gone, only overflows are infinite.
         header = body[:json_length].replace(b"-Infinity", b"NaN").replace(b"Infinity", b"NaN")
@@ -127,6 +132,9 @@ def decode_request(
         for tensor, name in zip(inputs, feed, strict=True):
             tensor.name = name
         _read_inputs(inputs, view[json_length:], infinities=False)
+    for info in declared_inputs:
+        if info.map_of and info.name in feed:
+            feed[info.name] = maps.read_maps(feed[info.name], info)
     return feed, reply
 
 
@@ -204,6 +212,8 @@ def encoding_bytes(outputs: Mapping[str, Any], reply: Reply) -> int:
             total += array.nbytes
             if name in reply.binary:
                 total += array.nbytes if reply.binary[name] else array.size * _LONGEST_JSON_NUMBER
+        elif maps.are_maps(array):
+            total += 2 * maps.text_bytes(array)
     return total
 
 
@@ -216,6 +226,8 @@ def encode_response(
         array = outputs[name]
         if array is None:  # an optional output that this run did not make
             continue
+        if maps.are_maps(array):
+            array = maps.as_texts(array)
         if not isinstance(array, np.ndarray):
             raise UnsupportedError(f"{name!r} is a sequence; the protocol carries only tensors")
         datatype = tensor_data.datatype_of(name, array.dtype)

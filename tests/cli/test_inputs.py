@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 from calrt_async import InputError, TensorInfo
 from calrt_async.cli import json_tensors, tensor_files
 from calrt_async.core import limits
-from tests.support.models import graph_model
+from tests.support.models import graph_model, relabelling_model
 
 X = np.float32([[1, -2.5], [3, 4]])
 PAIR = "g (float[N,T] a, int64[N,T] b) => (float[N,T] c, int64[N,T] d) {c=Neg(a) d=Identity(b)}"
@@ -218,3 +218,11 @@ def test_json_summary_is_strict_json(calrt, echo):
     Path("x.json").write_text("[-Infinity, 2]")
     (summary,) = calrt.json("run", echo("float[2]"), "-i", "x.json")["outputs"]
     assert (summary["min"], summary["max"], summary["first"]) == ("-inf", 2, ["-inf", 2])
+
+
+@pytest.mark.parametrize("text", ['{"x": {"2": 0.5}}', '{"2": 0.5}'])
+@pytest.mark.parametrize("option", ["--inputs=x.json", "--input=x=x.json"])
+def test_a_map_is_a_json_object(calrt, save_model, text, option):
+    Path("x.json").write_text(text)
+    outputs = outputs_of(calrt, save_model(relabelling_model()), option)
+    assert outputs == {"y.0.seven": 0, "y.0.two": 0.5}

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from calrt_async import Runtime
 from calrt_async.compiler.row_independence import RowIndependence
 from calrt_async.errors import UnsupportedError
 from calrt_async.formats.onnx_reader import read_onnx
@@ -158,3 +159,46 @@ def test_every_random_graph_that_is_accepted_has_independent_rows():
         x = RNG.normal(size=(3, *graph.input.shape[1:])).astype(np.float32)
         assert_rows_are_independent(model, x)
     assert 30 < accepted < 120
+
+
+def classic_model(body):
+    model = model_of(body.replace("ml.", "ai.onnx.ml."), "float[N,4] x")
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    return model
+
+
+LINEAR = """label, scores = ml.LinearClassifier<classlabels_ints = [3, 5],
+    coefficients = [1.0, 2.0, 3.0, 4.0, -1.0, 0.0, 2.0, 9.0], intercepts = [0.0, 1.0]>"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"""a = ml.Scaler<offset = [1.0], scale = [2.0]>(x)  b = ml.Normalizer<norm = "L2">(a)
+        {LINEAR}(b)  y = ml.OneHotEncoder<cats_int64s = [3, 5]>(label)""",
+        "a = ml.ArrayFeatureExtractor(x, v2)  y = ml.FeatureVectorizer<inputdimensions=[1,4]>(a,x)",
+        """best = ArgMax<axis = 1>(x)  labels = Reshape(w, rest)
+        found = ml.ArrayFeatureExtractor(labels, best)  y = Reshape(found, rest)""",
+    ],
+)
+def test_classic_pipelines_are_accepted(body):
+    assert analyse(classic_model(body)).holds_for([X[0]])
+    assert_rows_are_independent(classic_model(body), X[0])
+
+
+@pytest.mark.parametrize("step", ["Normalizer(a)", "ArrayFeatureExtractor(a, v0)"])
+def test_a_classic_step_that_takes_the_rows_as_features_is_refused(step):
+    with pytest.raises(UnsupportedError, match="across the batch axis"):
+        analyse(classic_model(f"a = Transpose(x)  b = ml.{step}  y = Transpose(b)"))
+
+
+def test_each_member_of_a_batch_gets_its_own_dictionaries():
+    model = classic_model(f"{LINEAR}(x)  y = ml.ZipMap<classlabels_int64s = [3, 5]>(scores)")
+    requests = [X[0, :1], X[0, 1:4], X[0, 4:]]
+    with Runtime(threads=1) as runtime:
+        batched = runtime.load_sync(model, max_batch=5, max_wait=60)
+        answers = [future.result() for future in [batched.submit(x) for x in requests]]
+        assert batched.stats().batches == 1
+    for x, answer in zip(requests, answers, strict=True):
+        (expected,) = run_onnxruntime(model, {"x": x})
+        assert answer["y"] == [pytest.approx(row, abs=1e-4) for row in expected]

@@ -64,3 +64,12 @@ def run_compiled(model, feed, **options):
     program = compile_graph(read_onnx(model, implements=operators.implements).graph, **options)
     inputs = [np.asarray(feed[info.name], order="C") for info in program.inputs]
     return Executor(program).run(inputs, Seat())
+
+
+def relabelling_model():
+    """Takes a map with the keys 7 and 2, and gives a list of one with their names as keys."""
+    return onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 21, "ai.onnx.ml": 1]>
+        g (map(int64, float) x) => (seq(map(string, float)) y) {
+            row = ai.onnx.ml.DictVectorizer<int64_vocabulary = [7, 2]>(x)
+            y = ai.onnx.ml.ZipMap<classlabels_strings = ["seven", "two"]>(row)
+        }""")

@@ -14,6 +14,7 @@ from calrt_async.compiler.inference import infer, static_among, work_out
 from calrt_async.compiler.internal_ops import Fused, KernelOnly
 from calrt_async.compiler.row_independence import slopes
 from calrt_async.compiler.row_independence.attention_rules import ATTENTION_RULES
+from calrt_async.compiler.row_independence.classic_rules import CLASSIC_RULES, zipped
 from calrt_async.compiler.row_independence.facts import BatchAxis, Entangled, Fact, NodeFacts
 from calrt_async.compiler.row_independence.internal_rules import INTERNAL_RULES, Pointwise
 from calrt_async.compiler.row_independence.rules import RULES, Rule
@@ -83,6 +84,8 @@ class _FactWalk(Walk):
             return [_read_shape(op, given[0])]
         for fact in given:
             _require_unspoiled(fact)
+        if op.op_type == "ZipMap" and is_built_in(type(op)):
+            return [zipped(given[0])]
         is_batched = any(fact.batch for fact in given)
         rule = _rule_for(op)
         if op.dynamic or not op.pure or (is_batched and rule is None):
@@ -117,7 +120,8 @@ def _rule_for(op: Operator) -> Rule | None:
         return ATTENTION_RULES[type(op)]
     if isinstance(op, KernelOnly):
         return INTERNAL_RULES.get(type(op))
-    return RULES.get(f"{op.domain}.{op.op_type}".lstrip(".")) if is_built_in(type(op)) else None
+    name = f"{op.domain}.{op.op_type}".lstrip(".")
+    return RULES.get(name, CLASSIC_RULES.get(name)) if is_built_in(type(op)) else None
 
 
 def refusal(subject: str, reason: str) -> UnsupportedError:

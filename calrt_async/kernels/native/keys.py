@@ -66,7 +66,9 @@ def _search(first: Value, count: Value, stride: int, key: Value) -> Value:
     for _ in loop_while(lambda: left.value > 1):
         half = left.value >> 1
         middle = found.value + stride * half
-        found.value = select(load_word(middle) <= key, middle, found.value)
+        found.value = chosen = select(load_word(middle) <= key, middle, found.value)
+        # Or else LLVM makes a branch of it, which goes the wrong way half of the time.
+        chosen.ir.set_metadata("unpredictable", emit.builder().module.add_metadata([]))
         left.value -= half
     return found.value
 
@@ -78,6 +80,8 @@ def look_up() -> Any:
         out, x = block.operands(2)
         source, keys, count, values, is_strict = map(block.setting, range(2, 7))
         fault, key, item = Variable(constant(0)), Variable(constant(0)), out.column_stride
+        lowest, found = load_word(keys), Variable(keys)
+        has_no_gaps = (load_word(keys + 8 * (count - 1)) - lowest).equals(count - 1)
         for row in loop(block.rows):
             for column in loop(block.columns):
                 for case in emit.switch(source, len(NUMBER_TYPES)):
@@ -85,10 +89,15 @@ def look_up() -> Any:
                     if number.is_float:
                         number = select(number.equals(number), order_key(number), NAN_KEY)
                     key.value = number
-                found = _search(keys, count, 8, key.value)
-                is_known = load_word(found).equals(key.value)
+                for is_direct in either(has_no_gaps):
+                    if is_direct:
+                        place = key.value - lowest & NAN_KEY  # without its sign
+                        found.value = keys + 8 * emit.at_most(place, count - 1)
+                    else:
+                        found.value = _search(keys, count, 8, key.value)
+                is_known = load_word(found.value).equals(key.value)
                 fault.value = select(is_known, fault.value, is_strict)
-                value = values + item * select(is_known, found - keys >> 3, count)
+                value = values + item * select(is_known, found.value - keys >> 3, count)
                 for wide in either(item.equals(8)):
                     store(out.row(row) + item * column, load(value, kind=I64 if wide else I32))
         return fault.value
