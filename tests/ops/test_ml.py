@@ -208,3 +208,9 @@ def test_class_probabilities_reach_the_caller_as_dictionaries():
     with calrt_async.Runtime(threads=1) as runtime:
         outputs = runtime.load_sync(model).infer_sync(feed)
     assert outputs["y0"] == [{"no": 0.25, "yes": 0.75}, {"no": 1, "yes": 0}]
+
+
+def test_a_leaf_that_repeats_its_only_target_counts_once():
+    trees = forest(0, "target", 2)
+    trees["target_ids"] = [0] * len(trees["target_ids"])
+    assert_node_agrees("TreeEnsembleRegressor", ROWS, **trees, n_targets=1, **ML)

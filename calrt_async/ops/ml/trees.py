@@ -191,9 +191,15 @@ class TreeEnsembleRegressor(_NumberedTrees):
     def _read_forest(self) -> Forest:
         voters = (self.target_treeids, self.target_nodeids)
         weights = _floats(self.target_weights, self.target_weights_as_tensor)
-        return self._assemble(
+        forest = self._assemble(
             voters, self.target_ids, weights, self.n_targets, self.aggregate_function
         )
+        if self.n_targets != 1:
+            return forest
+        # skl2onnx repeats a leaf's number for each output of a tree whose path it gives, and
+        # relies on ONNX Runtime to read only the first weight.
+        firsts = np.unique(forest.votes.leaves, return_index=True)[1]
+        return attrs.evolve(forest, votes=Votes(*[column[firsts] for column in forest.votes]))
 
     def infer_types(self, x: TensorType) -> tuple[TensorType, ...]:
         return (TensorType(dtypes.FLOAT32, (count_rows(x), self.n_targets)),)
