@@ -82,6 +82,12 @@ CASES = [
     _case("Range", fed(0), fed(4096)),
     _case("Trilu", X),
     _case("Unique", whole(1000, 4096, dtype=np.float32), outputs=3),
+    _case("LinearAttention", *[normal(1, 64, 256)] * 3, outputs=2, q_num_heads=4, kv_num_heads=4,
+          update_rule="linear"),
+    _case("LinearAttentionGate", X, ROW, ROW, X, outputs=2),
+    _case("GatedAdd", X, X, normal(8, 128, 1)),
+    _case("GatedRMSNorm", X, weights(128), X),
+    _case("ScaledSiLU", X, alpha=0.5),
     # ONNX withdrew these.
     *[Case(name, X, alpha=1.5, beta=0.5, version=8)
       for name in ("Affine", "ParametricSoftplus", "ScaledTanh")],

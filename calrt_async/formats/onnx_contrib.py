@@ -12,6 +12,7 @@ from calrt_async.formats.contrib_bodies import (
     attention,
     forerunners,
     fused,
+    gated,
     normalization,
     quantized,
     stateful,
@@ -26,6 +27,7 @@ BODIES: Final[dict[str, Body]] = {
     **attention.BODIES,
     **forerunners.BODIES,
     **fused.BODIES,
+    **gated.BODIES,
     **normalization.BODIES,
     **quantized.BODIES,
     **stateful.BODIES,
@@ -38,6 +40,9 @@ BY_DOMAIN: Final = {
     **{("" if n in IN_DEFAULT_DOMAIN else CONTRIB_DOMAIN, n): body for n, body in BODIES.items()},
     **{("", name): body for name, body in withdrawn.BODIES.items()},
 }
+
+_LATER_OPERATORS: Final = {"RMSNormalization": 23, "LinearAttention": 27}
+"""A body imports the oldest opset that has all its operators."""
 
 _LONGEST_SIGNATURE: Final = 18  # the reader omits the inputs that a node lacks
 
@@ -65,7 +70,7 @@ def contrib_function(
 @lru_cache(maxsize=64)  # a model's layers repeat
 def _parsed(body: str, input_count: int) -> onnx.FunctionProto:
     inputs = ", ".join(f"x{index}" for index in range(input_count))
-    opset = 23 if "RMSNormalization" in body else 21  # the oldest that has all its operators
+    opset = max([21, *[since for name, since in _LATER_OPERATORS.items() if name in body]])
     return onnx.parser.parse_function(
         f"""<domain: "{CONTRIB_DOMAIN}", opset_import: ["": {opset}, "{CONTRIB_DOMAIN}": 1]>
         body <epsilon: float = 1e-12> ({inputs}) => (y0, y1, y2, y3) {{ {body} }}"""

@@ -7,8 +7,14 @@ from calrt_async.formats.contrib_bodies.call import Body, Call
 _SWISH: Final = "gate = Sigmoid (sums) y0 = Mul (sums, gate)"
 _ACTIVATIONS: Final = {"none": "y0 = Identity (sums)", "silu": _SWISH, "swish": _SWISH}
 _PLAIN_LAYOUT: Final = {
-    "ndim": 1, "channels_last": 0, "input_channels": 0, "input_channel_offset": 0,
-    "state_channels_last": -1, "state_length": 0, "state_update_capacity": 0, "state_window": 0,
+    "ndim": 1,
+    "channels_last": 0,
+    "input_channels": 0,
+    "input_channel_offset": 0,
+    "state_channels_last": -1,
+    "state_length": 0,
+    "state_update_capacity": 0,
+    "state_window": 0,
 }
 
 
