@@ -9,6 +9,7 @@ import numpy as np
 from calrt_async.compiler.draft import Draft
 from calrt_async.core.steps import Carry, Step
 from calrt_async.core.tensors import TensorInfo
+from calrt_async.engine.sessions.joins import Joins
 from calrt_async.engine.sessions.merging import Axes, Batch, Merger
 from calrt_async.engine.sessions.storage import Kept, Storage, along_first_axis
 from calrt_async.errors import DeviceError, UnsupportedError
@@ -129,7 +130,8 @@ class Carrier:
     def _merger(self) -> Merger:
         axes = self.carry.batch_axes
         labels = {x.shape[axes[x.name]] for x in self._inputs if x.name in axes and x.shape}
-        return Merger(self._draft(), [self._guess_axes(x, labels) for x in self._inputs])
+        joins = Joins({i for i, name in enumerate(self.names) if name in self.carry.sources})
+        return Merger(self._draft(), [self._guess_axes(x, labels) for x in self._inputs], joins)
 
     def _guess_axes(self, info: TensorInfo, labels: set[Any]) -> Axes:
         if info.name in self.carry.batch_axes:

@@ -11,6 +11,7 @@ from calrt_async.compiler.draft import Draft
 from calrt_async.compiler.row_independence.facts import BatchAxis, Fact
 from calrt_async.compiler.row_independence.proof import follow
 from calrt_async.core.tensors import Shape, TensorType
+from calrt_async.engine.sessions.joins import Joins
 from calrt_async.errors import UnsupportedError
 
 Axes = tuple[int | None, ...]
@@ -52,9 +53,9 @@ class _RowType(NamedTuple):
 
 
 class Merger:
-    def __init__(self, draft: Draft, guesses: Sequence[Axes]) -> None:
+    def __init__(self, draft: Draft, guesses: Sequence[Axes], joins: Joins) -> None:
         """`guesses` has, for each input, what its batch axis could be, the likeliest first."""
-        self._draft, self._guesses = draft, guesses
+        self._draft, self._guesses, self._joins = draft, guesses, joins
         self._proofs: dict[Hashable, list[Fact] | str] = {}
 
     def merge(self, steps: Sequence[Sequence[Any]], rows: int, *, briefly: bool = False) -> Batch:
@@ -84,7 +85,7 @@ class Merger:
                         self._proofs = {}
                     outcome = self._proofs[axes, types] = self._follow(axes, types)
                 if not isinstance(outcome, str):
-                    return _joined(columns, axes, outcome, rows, most_bytes)
+                    return _joined(columns, axes, outcome, rows, most_bytes, self._joins)
             reasons.append(outcome)
         raise UnsupportedError(reasons[0])
 
@@ -104,15 +105,20 @@ class Merger:
 
 
 def _joined(
-    columns: Sequence[Sequence[Any]], axes: Axes, outputs: list[Fact], rows: int, most_bytes: int
+    columns: Sequence[Sequence[Any]],
+    axes: Axes,
+    outputs: list[Fact],
+    rows: int,
+    most_bytes: int,
+    joins: Joins,
 ) -> Batch:
     steps = len(columns[0])
     each = sum([column[0].nbytes for column in columns] + [rows * y.type.nbytes for y in outputs])
     if steps * each > most_bytes:
         raise UnsupportedError("the batch would be too large")
     inputs = [
-        column[0] if axis is None else np.concatenate(column, axis)
-        for column, axis in zip(columns, axes, strict=True)
+        column[0] if axis is None else joins.join(position, column, axis)
+        for position, (column, axis) in enumerate(zip(columns, axes, strict=True))
     ]
     return Batch(inputs, steps, tuple([y.batch.axis if y.batch else None for y in outputs]))
 
