@@ -25,7 +25,7 @@ STORED = (*COMPUTED, INT8, UINT8, BOOL)
 
 _ARITHMETIC = (
     elementwise.Add, elementwise.Sub, elementwise.Mul, elementwise.Neg, elementwise.Abs,
-    elementwise.Max, elementwise.Min, activations.Clip,
+    elementwise.Max, elementwise.Min, elementwise.Sum, activations.Clip,
 )  # fmt: skip
 _ORDERINGS = (
     elementwise.Less, elementwise.LessOrEqual, elementwise.Greater, elementwise.GreaterOrEqual,

@@ -75,11 +75,12 @@ class StringNormalizer(Operator):
         _require_strings(x)
         if x.ndim == 0 or x.shape[:-1] not in ((), (1,)):
             raise ModelError(f"the input has shape {list(x.shape)}; expected [C] or [1, C]")
-        words = x.ravel().tolist()
+        return np.array(self.normalize(x.ravel().tolist()) or [""], object, ndmin=x.ndim)
+
+    def normalize(self, words: list[str]) -> list[str]:
         if unwanted := self._unwanted:
             words = [word for word in words if self._compared(word) not in unwanted]
-        kept = list(map(_CASES[self.case_change_action], words))
-        return np.array(kept or [""], object, ndmin=x.ndim)
+        return list(map(_CASES[self.case_change_action], words))
 
     @cached_property
     def _unwanted(self) -> set[str]:

@@ -178,3 +178,11 @@ def test_n_grams_are_counted(seed, length, skips):
         ngram_indexes=range(len(grams)),
     )  # fmt: skip
     np.testing.assert_array_equal(run_native(model, {"x": x}), expected)
+
+
+def test_the_parts_of_a_split_booster_add_up_in_float64():
+    feed = {
+        name: np.array([1, 1e-12]) * factor for name, factor in zip("abc", (1, 2, 4), strict=True)
+    }
+    feed["a"] += 1e-10
+    np.testing.assert_allclose(run_native(node_model("Sum", feed), feed), sum(feed.values()), 1e-15)

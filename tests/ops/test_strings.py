@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from calrt_async.errors import ModelError
 from tests.support.differential import assert_node_agrees, run_outputs, whole
+from tests.support.models import parse_model, run_compiled
 
 TEXTS = st.lists(st.text("aé- ", min_size=1, max_size=6), min_size=1, max_size=4).map(
     lambda texts: np.array(texts, object)
@@ -43,3 +44,14 @@ def test_n_gram_counts(mode, skips, least):
         ngram_indexes=[4, 0, 1, 3, 2],
         weights=[0.5, 1.5, 2.0, 3.0, 4.0],
     )
+
+
+@pytest.mark.parametrize(("direction", "expected"), [(0, ["a b", "", "é"]), (1, ["é", "", "a b"])])
+def test_a_scan_normalises_each_text_in_its_own_row(direction, expected):
+    model = parse_model(f"""g (string[N,1] x) => (string[N,1] y) {{
+        y = Scan<num_scan_inputs = 1, scan_input_directions = [{direction}],
+            body = each (string[1] a) => (string[1] b) {{
+                b = StringNormalizer<case_change_action = "LOWER", stopwords = ["the"]>(a) }}>(x)
+    }}""")
+    (y,) = run_compiled(model, {"x": np.array([["A b"], ["The"], ["É"]], object)})
+    assert y.tolist() == [[text] for text in expected]

@@ -14,6 +14,10 @@ from calrt_async.ops.ml import DOMAIN
 
 
 def spell_out(edit: Editor, call: Call) -> str | Sequence[str] | None:
+    if call.op.op_type == "Scan" and call.bodies:
+        from calrt_async.compiler.passes.classic.texts import normalize_each
+
+        return normalize_each(edit, call)
     if call.op.domain != DOMAIN and call.op.op_type != "TfIdfVectorizer":
         return None
     # Only now, so that other models do not wait for these families to be imported.
