@@ -144,8 +144,8 @@ def test_numbers_are_looked_up(seed, key_type, value_type, shape):
         bounds = np.iinfo(key_type)
         pool = np.array([bounds.min, -7, -1, 0, 1, 5, bounds.max - 1, bounds.max], key_type)
     keys, x = rng.choice(pool, rng.integers(1, 10)), np.asarray(rng.choice(pool, shape))
-    if seed % 2:  # keys without gaps are found without a search
-        keys = np.arange(-1, len(keys) - 1).astype(key_type)
+    if seed % 2:  # keys that lie close together are found without a search
+        keys = rng.integers(-7, 6, len(keys)).astype(key_type)
     values, default = np.arange(len(keys)).astype(value_type), np.array([-3], value_type)
     places = {str(key + 0): place for place, key in enumerate(keys.tolist())}
     expected = [places.get(str(key + 0), -3) for key in x.ravel().tolist()]

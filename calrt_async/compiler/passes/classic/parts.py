@@ -20,6 +20,8 @@ from calrt_async.ops.views import Flatten, Reshape, Squeeze, Unsqueeze
 Rules = dict[type[Operator], Callable[..., str | Sequence[str] | None]]
 """Each takes the editor, the operator and its inputs, whose dtypes are known."""
 
+_SPARSEST = 16  # places for a key, up to which gaps are filled so that the kernel need not search
+
 
 def emit(
     edit: Editor, op: Operator, *inputs: str, dtype: Any, shape: tuple[Dimension, ...] | None
@@ -42,7 +44,12 @@ def look_up(edit: Editor, table: Table, x: str) -> str:
     # Backwards, since the last of equal keys counts.
     rising, places = np.unique(order_keys(keys)[::-1], return_index=True)
     default = np.array([0 if table.is_strict else table.default], values.dtype)
-    found = scope.constant(np.concatenate([values[::-1][places], default]))
+    values, span = values[::-1][places], int(rising[-1]) - int(rising[0]) + 1
+    if not table.is_strict and span <= _SPARSEST * len(rising):
+        filled = default.repeat(span)
+        filled[rising - rising[0]] = values
+        rising, values = rising[0] + np.arange(span), filled
+    found = scope.constant(np.concatenate([values, default]))
     op = LookUp(source=keys.dtype, is_strict=table.is_strict)
     return edit.emit(op, x, scope.constant(rising), found, dtype=values.dtype, like=x)
 
