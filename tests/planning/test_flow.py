@@ -174,21 +174,19 @@ def test_a_fault_in_a_branch_shows_only_if_that_is_taken(fault):
         steps_run(program, {"x": -x})
 
 
-def test_a_shape_that_a_branch_cannot_take_does_not_slow_the_others():
-    rearranged = "r = Reshape (x, pairs)  b = Reshape (r, rows)"
-    model = model_of(BRANCHING.format(rearranged), pairs=[-1, 2], rows=[-1, 3])
+WIDE = "w = Expand (x, many)  n = Neg (w)  m = Hardmax (n)  b = ReduceMax <keepdims = 0> (m, zero)"
+
+
+def test_an_arena_over_the_limit_falls_back_only_for_its_own_shapes(monkeypatch):
+    """Each of the branch's two tensors fits."""
+    monkeypatch.setattr(limits, "MAX_BYTES", 1 << 20)
+    model = model_of(BRANCHING.format(WIDE), many=[1024, 1, 1])
     program = compile_model(model)
-    assert [plans_run(model, program, x=abs(random(n, 3))) for n in (5, 6, 7, 8)] == [2, 1, 2, 1]
+    assert [plans_run(model, program, x=abs(random(n, 3))) for n in (64, 5, 70)] == [2, 1, 2]
 
 
-@pytest.mark.parametrize("limit", ["device", "size"])
-def test_a_branch_that_is_not_taken_needs_no_memory(limit, monkeypatch):
-    wide = """w = Expand (x, many)  n = Neg (w)  m = Trilu (n)
-        b = ReduceMax <keepdims = 0> (m, zero)"""
-    x = abs(random(2, 3))
-    if limit == "size":
-        monkeypatch.setattr(limits, "MAX_BYTES", 1 << 28)
-    model = model_of(BRANCHING.format(wide), many=[1 << (23 if limit == "size" else 25), 1, 1])
+def test_a_branch_that_is_not_taken_needs_no_memory_on_the_device():
+    model, x = model_of(BRANCHING.format(WIDE), many=[1 << 26, 1, 1]), abs(random(2, 3))
     with calrt_async.Runtime(threads=1) as runtime:
         (y,) = runtime.load_sync(model, device="usb_sim").infer_sync({"x": x}).values()
     np.testing.assert_allclose(y, -x - x.max())
