@@ -9,9 +9,18 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
 from calrt_async.errors import InputError
+from calrt_async.ops.resize import Resize
 from tests.support.closeness import assert_close
-from tests.support.engine import SIZES, SIZES_OR_EMPTY, random, run_native
-from tests.support.models import node_model
+from tests.support.engine import (
+    SIZES,
+    SIZES_OR_EMPTY,
+    assert_plan_is_as_if_walked,
+    compile_model,
+    random,
+    run_guarded,
+    run_native,
+)
+from tests.support.models import node_model, parse_model
 
 FUNCTIONS = {
     "Exp": np.exp,
@@ -197,6 +206,22 @@ def test_linear_resize(size, channels):
     model = node_model("Resize", {"x": x}, constants=constants, inputs=inputs, **modes)
     want = [np.interp(np.linspace(0, 8, size + 1), range(9), row) for row in x[0]]
     assert_close(run_native(model, {"x": x}), np.array([want]))
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+@pytest.mark.parametrize("transform", ["half_pixel", "asymmetric"])
+def test_a_long_signal_is_upsampled_by_a_short_table(mode, transform):
+    text = f"""g (float[2, 3, N] x) => (y) {{ y = Resize
+        <mode = "{mode}", coordinate_transformation_mode = "{transform}"> (x, "", scales) }}"""
+    model = parse_model(text, scales=np.float32([1, 1, 256]))
+    program = compile_model(model)
+    for length in (270, 301):
+        x = random(2, 3, length)
+        (y,), kinds = run_guarded(program, {"x": x})
+        assert "numpy" not in kinds
+        assert_plan_is_as_if_walked(program, [x])
+        resize = Resize(mode=mode, coordinate_transformation_mode=transform)
+        assert_close(y, resize.compute(x, None, np.float32([1, 1, 256])))
 
 
 def test_resized_bytes_are_rounded():

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
-from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,13 +39,19 @@ _BYTES = {dtype: _conversions(dtype) for dtype in (UINT8, INT8)}
 """Bytes are resampled as floats."""
 
 
+class _Pass(NamedTuple):
+    axis: int
+    taps: int
+    period: int = 0
+    """If not 0, each input away from the ends gives that many outputs, all by one short table."""
+
+
 class _Method(NamedTuple):
     """With neither of the two, numpy has to do it."""
 
     repeats: Sequence[int] = ()
     """How often each element is repeated along each axis."""
-    passes: Sequence[tuple[int, int]] = ()
-    """Each axis that is resampled, and its taps."""
+    passes: Sequence[_Pass] = ()
     is_channels_last: bool = False
 
 
@@ -79,18 +84,20 @@ def _resize(
         return filled(builder, out, x.view(tuple(shape), tuple(strides)))
     if not (method.passes and _kernels(op, x)) or x.dtype.itemsize > 8:
         return None
-    tables = {i: later(_whole_table, later(getitem, samplings, i)) for i, _ in method.passes}
     if op.mode == "nearest":
-        for axis, table in tables.items():
+        for axis, *_ in method.passes:
+            table = later(_table, samplings, axis, 0, result.shape[axis])
             sources = builder.constant(array_from((result.shape[axis],), _sources, table))
             x = taken(builder, x, axis, sources, x.order())
         return x
     to_floats, to_bytes = _BYTES.get(x.dtype, (None, None))
+    if to_floats and any(each.period for each in method.passes):
+        return None  # numpy widens a part at a time, and so needs a quarter of the memory
     x = computed(builder, to_floats, x) if to_floats else x
     order = channels_last(x.rank) if method.is_channels_last else list(range(x.rank))
     x = dense(builder, x, order)
-    for axis, taps in method.passes:
-        x = _resample(builder, op, x, order, axis, (result.shape[axis], taps), tables[axis])
+    for each in method.passes:
+        x = _resample(builder, op, x, order, each, result.shape[each.axis], samplings)
     return computed(builder, to_bytes, x) if to_bytes else x
 
 
@@ -101,10 +108,24 @@ def _choose(samplings: Sequence[Sampling | None], shape: Shape) -> _Method:
     is_channels_last = len(shape) > 2 and samplings[1] is None
     order = channels_last(len(shape)) if is_channels_last else range(len(shape))
     changed = {axis: sampling for axis in reversed(order) if (sampling := samplings[axis])}
-    if any(s.taps * s.size > _MAX_TABLE_TAPS for s in changed.values()):
-        return _Method()
-    passes = [(axis, changed[axis].taps) for axis in shrinking_first(changed, shape)]
+    passes = []
+    for axis in shrinking_first(changed, shape):
+        sampling, period = changed[axis], 0
+        is_long = sampling.taps * sampling.size > _MAX_TABLE_TAPS
+        if is_long and not (period := _period(sampling, shape[axis])):
+            return _Method()
+        passes.append(_Pass(axis, sampling.taps, period))
     return _Method((), passes, is_channels_last)
+
+
+def _period(sampling: Sampling, extent: int) -> int:
+    """See `_Pass`. Coordinates lie on a line, so if the first and last periods agree, all do."""
+    (period, rest), taps = divmod(sampling.size, extent), sampling.taps
+    if rest or taps == 1 or extent < 2 * taps + 2 or 3 * taps * taps * period > _MAX_TABLE_TAPS:
+        return 0
+    first, last = (sampling.table(i * period, (i + 1) * period) for i in (taps, extent - taps - 1))
+    is_shifted = np.array_equal(first.indices + extent - 2 * taps - 1, last.indices)
+    return period * (is_shifted and np.allclose(first.weights, last.weights, rtol=0, atol=1e-8))
 
 
 def _repeats(sampling: Sampling | None, extent: int) -> int:
@@ -121,32 +142,45 @@ def _repeats(sampling: Sampling | None, extent: int) -> int:
 
 
 def _resample(
-    builder: Builder,
-    op: Resize,
-    x: View,
-    order: list[int],
-    axis: int,
-    table_shape: Shape,
-    table: Any,
+    builder: Builder, op: Resize, x: View, order: list[int], along: _Pass, size: int, samplings: Any
 ) -> View:
-    position, (size, taps) = order.index(axis), table_shape
+    (axis, taps, period), position = along, order.index(along.axis)
     out = builder.empty(FLOAT32, (*x.shape[:axis], size, *x.shape[axis + 1 :]), order)
     inner = math.prod([x.shape[i] for i in order[position + 1 :]])
-    offsets = builder.constant(array_from(table_shape, _offsets, table, 4 * inner))
-    weights = builder.constant(array_from(table_shape, _weights, table))
     outer, (to, source) = coalesce(x.shape, [out.strides, x.strides], order[:position])
-    fixed = [0] * len(outer)
-    sweep(
-        builder, "resize", builder.kernels[_resampling(op)], (*outer, size, inner),
-        (out.address, offsets.address, weights.address, x.address),
-        ((*to, 4 * inner, 4), (*fixed, 8 * taps, 0), (*fixed, 4 * taps, 0), (*source, 0, 4)),
-        flops=2 * taps * out.size, nbytes=out.nbytes + x.nbytes, settings=(taps,),
-    )  # fmt: skip
+
+    def fill(start: int, rows: int, *times: int) -> None:
+        """With `times`, the same table serves again for each next input."""
+        table = later(_table, samplings, axis, start, start + rows)
+        offsets = builder.constant(array_from((rows, taps), _offsets, table, 4 * inner))
+        weights = builder.constant(array_from((rows, taps), _weights, table))
+        extents, fixed = (*outer, *times, rows, inner), [0] * (len(outer) + len(times))
+        strides = (
+            (*to, *[4 * inner * rows for _ in times], 4 * inner, 4),
+            (*fixed, 8 * taps, 0),
+            (*fixed, 4 * taps, 0),
+            (*source, *[4 * inner for _ in times], 0, 4),
+        )
+        count = math.prod(extents)
+        sweep(
+            builder, "resize", builder.kernels[_resampling(op)], extents,
+            (out.address + 4 * inner * start, offsets.address, weights.address, x.address), strides,
+            flops=2 * taps * count, nbytes=4 * count + (0 if period else x.nbytes),
+            settings=(taps,),
+        )  # fmt: skip
+
+    if period:
+        end = taps * period
+        fill(0, end)
+        fill(end, period, x.shape[axis] - 2 * taps)
+        fill(size - end, end)
+    else:
+        fill(0, size)
     return out
 
 
-def _whole_table(sampling: Sampling) -> Table:
-    return sampling.table(0, sampling.size)
+def _table(samplings: Sequence[Sampling], axis: int, start: int, stop: int) -> Table:
+    return samplings[axis].table(start, stop)
 
 
 def _sources(table: Table) -> np.ndarray:
