@@ -74,6 +74,11 @@ def test_a_nan_stays_in_its_window_of_a_transposed_convolution(axes, data):
     assert_allclose(got[0], want, atol=1e-5)
 
 
+def test_a_flat_channel_is_normalized_to_zero():
+    x = np.ones((18, 1, 3, 18), F) * F([0.7, 2.31]).reshape(2, 1, 1)
+    assert not run("MeanVarianceNormalization", x, {}).any()
+
+
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
 def test_resizing_keeps_an_infinity_from_the_samples_beside_it(mode):
     x = F([[1, 2, np.inf, 4, 5]])

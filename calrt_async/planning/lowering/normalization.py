@@ -27,6 +27,7 @@ from calrt_async.planning.lowering.rows import by_rows, merged, reduced, reducin
 from calrt_async.planning.open_arrays import array_from
 from calrt_async.planning.strides import View
 
+_DEVIATION = on_floats(lambda x, mean: x - mean, "tensor", "tensor")
 _SQUARED_DEVIATION = on_floats(lambda x, mean: (x - mean) * (x - mean), "tensor", "tensor")
 _FACTOR = on_floats(lambda v, floor, s: s / apply("sqrt", v + floor), "tensor", "scalar", "tensor")
 _STANDARDIZE = on_floats(lambda x, m, f, b: (x - m) * f + b, "tensor", "tensor", "tensor", "tensor")
@@ -147,7 +148,8 @@ def _lp_norm(builder: Builder, op: LpNormalization, _result: TensorType, x: View
 
 
 def _spread_kernels(*_: object) -> list[KernelName]:
-    return [*reducing_kernels("mean"), *map(kernel_of, (_SQUARED_DEVIATION, _OVER_SPREAD))]
+    formulas = _DEVIATION, _SQUARED_DEVIATION, _OVER_SPREAD
+    return [*reducing_kernels("mean"), *map(kernel_of, formulas)]
 
 
 @lowers(MeanVarianceNormalization, kernels=_spread_kernels)
@@ -157,6 +159,8 @@ def _mean_variance_norm(
     if x.dtype != FLOAT32:
         return None
     axes = [axis % x.rank for axis in op.axes or range(x.rank)]
+    # Centred twice, since the floor is too low to hide the first mean's rounding in a flat channel.
+    x = computed(builder, _DEVIATION, x, reduced(builder, x, axes, "mean"))
     mean = reduced(builder, x, axes, "mean")
     variance = reduced(builder, computed(builder, _SQUARED_DEVIATION, x, mean), axes, "mean")
     floor = builder.constant(np.array(op.epsilon, FLOAT32))
