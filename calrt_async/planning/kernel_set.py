@@ -27,10 +27,10 @@ class KernelSet(dict[KernelName, int]):
     """The address of each kernel that the segments may need, whatever their shapes and branches."""
 
     def __init__(self, segments: Iterable[Segment], scope: Scope) -> None:
-        small = {name for name, x in scope.constants.items() if x.size <= IMMEDIATE_SIZE}
         wanted = [SWEEP, COPY]
         for segment in segments:
-            for call in _calls_that_run(segment.calls, segment, scope, small):
+            # What one segment works out, another may have to compute: a loop's body is in several.
+            for call in _calls_that_run(segment.calls, segment, scope, set(segment.needed)):
                 inputs = [_declared(scope, name) if name else None for name in call.inputs]
                 wanted += [COPY_AT] if parts_of(call) else kernels_of_call(call.op, inputs)
         wanted += [name for packed in scope.packed.values() for name in packed.kernels]
@@ -53,13 +53,17 @@ def _calls_that_run(
     for call in calls:
         for body in call.bodies.values():
             yield from _calls_that_run(body.calls, segment, scope, worked_out)
-        is_known = all(name in worked_out or name in segment.needed for name in call.reads)
+        is_known = all(name in worked_out or _is_immediate(scope, name) for name in call.reads)
         is_small = all(_is_small(scope, name) for name in call.outputs)
         is_computed = call.op.pure and not (call.bodies or isinstance(call.op, KernelOnly))
         if isinstance(call.op, ShapeReader) or (is_known and is_small and is_computed):
             worked_out.update(call.outputs)
         elif segment.needed.isdisjoint(call.outputs):
             yield call
+
+
+def _is_immediate(scope: Scope, name: str) -> bool:
+    return name in scope.constants and scope.constants[name].size <= IMMEDIATE_SIZE
 
 
 def _is_small(scope: Scope, name: str) -> bool:

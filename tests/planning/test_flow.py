@@ -202,6 +202,16 @@ def test_state_that_grows_falls_back():
     assert plans_run(model, x=random(2, 3), n=4) == 4
 
 
+def test_kernels_are_loaded_for_what_a_single_trip_would_work_out(caplog):
+    body = """(again, w, seen) {
+        again = Less (i, last)  odd = Mod (i, last)  k = Cast <to = 9> (odd)
+        w = If (k) <then_branch = t () => (a) { a = Neg (v) },
+                    else_branch = e () => (b) { b = Sub (v, x) }>
+        seen = Neg (w) }"""
+    plans_run(model_of(loop(body, "y, all"), last=2), x=random(2, 3), n=9)
+    assert "not foreseen" not in caplog.text
+
+
 def test_what_is_hoisted_does_not_run_without_a_trip():
     program = compile_model(model_of(loop("(c, w) { p = MatMul (x, x)  w = Sub (v, p) }")))
     feed = {"x": random(2, 3), "n": 0}
