@@ -208,7 +208,8 @@ def test_kernels_are_loaded_for_what_a_single_trip_would_work_out(caplog):
         w = If (k) <then_branch = t () => (a) { a = Neg (v) },
                     else_branch = e () => (b) { b = Sub (v, x) }>
         seen = Neg (w) }"""
-    plans_run(model_of(loop(body, "y, all"), last=2), x=random(2, 3), n=9)
+    model = model_of(loop(body, "y, all"), last=2)
+    plans_run(model, compile_model(model, disable=("fuse",)), x=random(2, 3), n=9)
     assert "not foreseen" not in caplog.text
 
 
