@@ -229,17 +229,20 @@ def test_weights_that_are_inputs_are_packed_once():
     assert (kinds.count("pack"), kinds.count("matmul")) == (1, 5)
 
 
-def test_a_recurrence_reads_carried_weights_as_constants_and_multiplies_its_inputs_at_once():
+@pytest.mark.parametrize(("count", "products"), [("rows", 1 + 6), ("n", 2 * 2)])
+def test_a_recurrence_has_constant_weights_and_multiplies_at_once_if_it_reads_all(count, products):
     body = """(c, next, u, r, seen) {
         row = Gather (x, i)  a = MatMul (row, u)  b = MatMul (h, r)  next = Sub (a, b)
         seen = Identity (next) }"""
     state = "float[128] h, float[128, 128] u, float[128, 128] r"
     weights = {name: random(128, 128, seed=ord(name)) / 16 for name in "UR"}
-    model = model_of(loop(body, "y, u1, r1, all", state, "H, U, R"), H=random(128), **weights)
-    feed = {"x": random(6, 128), "n": 6}
+    text = loop(body, "y, u1, r1, all", state, "H, U, R").replace("Loop (n", f"Loop ({count}")
+    text = text.replace("{", "{ first = Shape <end = 1> (x)  rows = Squeeze (first)", 1)
+    model = model_of(text, H=random(128), **weights)
+    feed = {"x": random(6, 128), "n": 2}
     assert plans_run(model, **feed) == 1
     kinds = steps_run(compile_model(model), feed)[1]
-    assert (kinds.count("pack"), kinds.count("matmul")) == (0, 1 + 6)
+    assert (kinds.count("pack"), kinds.count("matmul")) == (0, products)
 
 
 @pytest.mark.parametrize(("end", "plans"), [(1, 1), (256, 1), (257, 2), (1100, 4)])

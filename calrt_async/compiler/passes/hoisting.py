@@ -10,7 +10,7 @@ from calrt_async.compiler.draft import Call, Draft, Editor, Scope
 from calrt_async.compiler.inference import static_among
 from calrt_async.compiler.loops import parts_of
 from calrt_async.core.dtypes import FLOAT32, FLOATS, INT64, STRING
-from calrt_async.core.tensors import TensorInfo
+from calrt_async.core.tensors import Dimension, TensorInfo
 from calrt_async.ops.cast import Cast
 from calrt_async.ops.control import PROLOGUE, Loop
 from calrt_async.ops.elementwise import Add, Mul, Sub
@@ -22,6 +22,7 @@ from calrt_async.ops.views import Reshape, Squeeze, Unsqueeze
 
 _STREAMED_BYTES = 64 << 10  # smaller weights stay in the cache from trip to trip anyway
 _MOST_WIDENING = 8  # so that the products of all trips take memory in proportion to their input
+_FEW_ROWS = 512  # so few cost little, even if no trip reads them
 
 
 def gather_appended(edit: Editor, call: Call) -> Sequence[str] | None:
@@ -124,10 +125,24 @@ def multiply_all_rows(edit: Editor, call: Call) -> None:
         axis = row.op.axis  # type: ignore[attr-defined]
         if not 0 <= axis < len(shape) - 1 or w.shape[1] > _MOST_WIDENING * len(w):
             return None
+        if not _reads_most_rows(edit, call, shape[axis]):
+            return None
         like = scope.declare(FLOAT32, (*shape[:-1], w.shape[1]))
         return inner.emit(row.op, inner.emit(product.op, x, product.inputs[1], like=like), index)
 
     parts.body.rewrite(swap, nested=True)
+
+
+def _reads_most_rows(edit: Editor, loop: Call, rows: Dimension) -> bool:
+    """A guess: a loop whose length follows from a shape is taken to follow that of these rows."""
+    bounds = loop.inputs[:2]
+    trips = edit.scope.scalar(bounds[0])
+    if type(rows) is int and (
+        rows <= _FEW_ROWS or (type(trips) is int and trips <= rows <= 2 * trips)
+    ):
+        return True
+    before = attrs.evolve(loop.bodies["body"], calls=edit.calls)
+    return not before.shape_derived().isdisjoint(bounds)
 
 
 def hoist(edit: Editor, call: Call) -> None:
