@@ -1,9 +1,11 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import calrt_async
 from tests.support.differential import compare, sample, shapes
-from tests.support.models import run_onnxruntime, run_reference
+from tests.support.models import parse_model, run_onnxruntime, run_reference
 
 EXTENTS = st.integers(1, 40) | st.sampled_from([0, 1, 97, 300])
 
@@ -38,3 +40,11 @@ def test_gemm_matches_the_oracles(rows, depth, columns, trans_a, trans_b, data):
         alpha=alpha,
         beta=beta,
     )
+
+
+def test_a_bias_of_undeclared_rank_cannot_widen_a_gemm():
+    model = parse_model("g (float[3,4] a, float[4,5] b, float[] c) => (y) { y = Gemm(a, b, c) }")
+    feed = {"a": np.ones((3, 4), "f"), "b": np.ones((4, 5), "f")}
+    assert (calrt_async.infer_sync(model, feed | {"c": np.ones(5, "f")})["y"] == 5).all()
+    with pytest.raises(calrt_async.InputError, match="does not broadcast"):
+        calrt_async.infer_sync(model, feed | {"c": np.ones((1, 3, 5), "f")})

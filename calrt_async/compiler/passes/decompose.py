@@ -60,6 +60,7 @@ def _gemm(edit: Editor, op: Gemm, a: str, b: str, c: str = "") -> str | None:
     if (
         any(len(scope.shape(name) or (1, 1)) != 2 for name in (a, b))
         or len(scope.shape(c) or ()) > 2
+        or (c and scope.shape(c) is None)
     ):
         return None
     # Add would widen a product of one row or column to fit `c`, where Gemm refuses that.
