@@ -16,7 +16,7 @@ from tests.support.engine import assert_plan_is_as_if_walked, random, run_guarde
 F = np.float32
 DEPTHS = st.sampled_from([1, 5, 16, 24, 64, 80])
 DTYPES = st.sampled_from([np.float32, np.float16])
-QUERIES = st.sampled_from([1, 1, 1, 2, 3, 9, 17, 70])
+QUERIES = st.sampled_from([1, 1, 1, 2, 3, 9, 17, 43, 65, 70])
 OPS = st.builds(
     Attend,
     scale=st.sampled_from([None, -0.2]),
@@ -101,12 +101,14 @@ def test_a_nan_reaches_only_the_queries_that_see_it(queries, spoilt):
 
 
 @pytest.mark.parametrize("queries", [1, 20])
-def test_blocks_that_the_mask_hides_are_not_read(queries):
+@pytest.mark.parametrize("lines", ["shared", "own"])
+def test_blocks_and_their_ends_that_the_mask_hides_are_not_read(queries, lines):
     q, k, v = tensors(1, 1, 1, queries, 256)
-    mask = np.repeat(F([LOWEST, 0, -np.inf, 0]), 64)
+    mask = np.repeat(F([LOWEST, 0, -np.inf, 0, LOWEST]), [64, 37, 91, 1, 63])
     expected = attention(Attend(), q, k, v, mask)
     k[:, :, mask < 0] = v[:, :, mask < 0] = np.nan
-    assert_close(run_call(Attend(), q, k, v, mask), expected)
+    given = mask if lines == "shared" else np.tile(mask, (queries, 1))
+    assert_close(run_call(Attend(), q, k, v, given), expected)
 
 
 @pytest.mark.parametrize("length", [-1, 6, 2**31 - 1])

@@ -6,7 +6,7 @@ own length, and spans are merged in order, so its bits are the same whoever else
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from calrt_async.kernels.native import emit
 from calrt_async.kernels.native.attention_inputs import (
@@ -54,6 +54,8 @@ from calrt_async.kernels.records import (
     AttentionRecord,
 )
 
+_LOOSE = LANES // 4  # so many columns take less time by themselves than a vector of them does
+
 read_attention, read_append = reader(AttentionRecord), reader(AppendRecord)
 
 
@@ -79,12 +81,57 @@ def _count_spans(a: Any, batch: Batch) -> Value:
     return count
 
 
-class _Group:
-    """Some columns of one key head of one batch."""
+class _Unit(NamedTuple):
+    """Some columns of one key head of one batch, and a share of their keys."""
 
-    def __init__(
-        self, a: Any, batch: Batch, head: Value, first: Value, count: Value, memory: Value
-    ) -> None:
+    batch: Value
+    head: Value
+    first: Value
+    end: Value
+    share: Value
+
+
+class _Units:
+    """All of a step's, in the order in which threads take them."""
+
+    def __init__(self, a: Any) -> None:
+        self._groups, self._columns = a.groups, a.queries * a.group_heads
+        self.shares = select(a.phase.equals(MERGE), 1, a.shares)
+        # A few columns beyond whole vectors, such as a class token, go by themselves.
+        rest = self._columns & LANES - 1
+        self._loose = select((self._columns > ATTENTION_COLUMNS) & (rest <= _LOOSE), rest, 0)
+        self._vectors = padded(self._columns - self._loose) // LANES
+        self._full = (self._vectors * LANES + ATTENTION_COLUMNS - 1) // ATTENTION_COLUMNS
+        self._parts = self._full + at_most(self._loose, 1)
+        self.count = a.batches * a.groups * self._parts * self.shares
+
+    def __getitem__(self, number: Value) -> _Unit:
+        rest, share = _divided(number, self.shares)
+        rest, turn = _divided(rest, self._parts)
+        # Later queries see more keys, and long tasks are best begun first.
+        part = select(turn < self._full, self._full - 1 - turn, turn)
+        first, end = (
+            at_most(quotient(self._vectors * (part + i), self._full) * LANES, self._columns)
+            for i in (0, 1)
+        )
+        return _Unit(*_divided(rest, self._groups), first, end, share)
+
+
+def _rows_of(a: Any, unit: _Unit, name: str, depth: Value) -> Ahead:
+    """A unit's queries or results. Of several heads, only the first's unless they lie together."""
+    start, batch, head, row = (getattr(a, name + x) for x in ("", "_batch", "_head", "_row"))
+    first, end = (quotient(column, a.group_heads) for column in (unit.first, unit.end))
+    start += unit.batch * batch + unit.head * a.group_heads * head + first * row
+    return Ahead(
+        start, row, end - first, 4 * depth * select(head.equals(4 * depth), a.group_heads, 1)
+    )
+
+
+class _Group:
+    """A unit's work, or that of one of its columns."""
+
+    def __init__(self, a: Any, batch: Batch, unit: _Unit, following: _Unit, memory: Value) -> None:
+        head, first, count = unit.head, unit.first, unit.end - unit.first
         self._a = a
         self._scratch = scratch = Scratch(memory, at_least(a.depth, a.value_depth))
         self._columns = Columns(a, batch, head, first, count, scratch)
@@ -92,7 +139,10 @@ class _Group:
         v = Operand(a.v + batch.index * a.v_batch + head * a.v_head, a.v_row, a.v_column)
         self._keys = Source(a, batch, k, a.depth, scratch)
         self._values = Source(a, batch, v, a.value_depth, scratch)
-        self._to_next_head = select(a.queries.equals(1) & (head + 1 < a.groups), a.k_head, 0)
+        self._to_next_head = (following.batch - unit.batch) * a.k_batch
+        self._to_next_head += (following.head - head) * a.k_head
+        self._results = _rows_of(a, unit, "out", a.value_depth)
+        self._next_queries = _rows_of(a, following, "q", a.depth)
         earlier = (batch.index * a.groups + head) * a.group_heads + first
         self._partials = a.partials + earlier * ATTENTION_SPANS * state_bytes(a)
         self._span_bytes = count * state_bytes(a)
@@ -100,18 +150,23 @@ class _Group:
     def _walk(
         self, first: Value, count: Value, skips: Value, absorb: Callable[[Block], None]
     ) -> None:
-        """Offer the keys in these pages, but for blocks that no column sees."""
+        """Offer the keys in these pages, but for those at a block's end that no column sees."""
         columns = self._columns
         for page in loop(first + count, start=first):
             key = at_least(page * POSITIONS, columns.first)
-            after = at_most((page + 1) * POSITIONS, columns.end)
-            with when(key < after), when(~columns.hides(key, after, skips)):
-                is_masked = columns.is_masked(key, after - key)
-                ahead = self._keys_after(after)
-                absorb(Block(key, after - key, is_masked, self._keys, self._values, ahead))
+            end = at_most((page + 1) * POSITIONS, columns.end)
+            size, is_first = columns.end_of_shown(key, end, skips) - key, page.equals(first)
+            with when(size > 0):
+                block = Block(
+                    first=key, size=size, is_masked=columns.is_masked(key, size),
+                    keys=self._keys, values=self._values, next_keys=self._keys_after(end),
+                    next_queries=self._next_queries.only_if(is_first),
+                    results=self._results.only_if(is_first),
+                )  # fmt: skip
+                absorb(block)
 
     def _keys_after(self, key: Value) -> Ahead:
-        """The next block, or after the last the first of the next head, which is usually due."""
+        """The next block, or after the last the first of the following unit."""
         columns = self._columns
         is_last = key >= columns.end
         key = select(is_last, columns.first, key)
@@ -151,24 +206,13 @@ class _Group:
 
 @inner
 def attend(a: Any, task: Value, memory: Value) -> Value:
-    columns, fault = a.queries * a.group_heads, Variable(constant(0))
-    vectors, parts = (
-        padded(columns) // LANES,
-        (columns + ATTENTION_COLUMNS - 1) // ATTENTION_COLUMNS,
-    )
-    shares = select(a.phase.equals(MERGE), 1, a.shares)
-    for unit in _share(a.batches * a.groups * parts * shares, task, a.tasks):
-        rest, share = _divided(unit, shares)
-        rest, part = _divided(rest, parts)
-        index, head = _divided(rest, a.groups)
-        part = parts - 1 - part  # later queries see more keys, and long tasks are best begun first
-        first, end = (
-            at_most(quotient(vectors * (part + i), parts) * LANES, columns) for i in (0, 1)
-        )
-        batch = Batch(a, index)
+    units, fault = _Units(a), Variable(constant(0))
+    for number in _share(units.count, task, a.tasks):
+        unit, following = units[number], units[at_most(number + 1, units.count - 1)]
+        batch, first, end = Batch(a, unit.batch), unit.first, unit.end
         fault.value |= select(batch.is_valid, 0, 1)
         spans = _count_spans(a, batch)
-        own = [quotient(spans * (share + i), shares) for i in (0, 1)]
+        own = [quotient(spans * (unit.share + i), units.shares) for i in (0, 1)]
         has_work = select(a.phase.equals(MERGE), spans > 1, own[0] < own[1])
         # A weight of zero does not stop a NaN among the values. If one may have reached a query
         # that does not see it, each column goes again by itself, over just its own keys.
@@ -176,7 +220,9 @@ def attend(a: Any, task: Value, memory: Value) -> Value:
         for attempt in loop(select((a.causal > 0) & (a.queries > 1), 2, 1)):
             count = select(attempt > 0, 1, end - first)
             for column in loop(select(again.value, end, first), start=first, step=count):
-                group = _Group(a, batch, head, column, count, memory)
+                group = _Group(
+                    a, batch, unit._replace(first=column, end=column + count), following, memory
+                )
                 for merges in either(a.phase.equals(MERGE)):
                     if merges:
                         group.merge(spans)

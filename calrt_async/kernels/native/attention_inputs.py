@@ -4,17 +4,18 @@ import copy
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
 from calrt_async.kernels.native import emit
-from calrt_async.kernels.native.attention_product import Ahead, quotient
+from calrt_async.kernels.native.attention_product import Ahead
 from calrt_async.kernels.native.attention_stream import SHORTS, widened
+from calrt_async.kernels.native.doubles import DOUBLES, LONGS
 from calrt_async.kernels.native.emit import (
     INTS,
     LANES,
     VECTOR_BYTES,
     Value,
     Variable,
+    any_lane,
     at_least,
     at_most,
     constant,
@@ -30,19 +31,25 @@ from calrt_async.kernels.pages import POSITIONS, MaskRecord, RowRecord
 from calrt_async.kernels.records import ATTENTION_COLUMNS
 
 LOWEST = float(np.finfo(np.float32).min)
-_CROWDING_STRIDE = 2048
+_CROWDING_STRIDE = 1024
 
 
 def padded(count: Value) -> Value:
     return count + LANES - 1 & -LANES
 
 
-def any_lane(lanes: Value) -> Value:
-    return ~lanes.convert("bitcast", ir.IntType(LANES)).equals(0)
-
-
 def as_lanes(word: Value) -> Value:
     return emit.splat(word.convert("trunc", emit.I32))
+
+
+def _lane_quotients(counts: Value, divisor: Value) -> Value:
+    """CPUs divide vectors only as floats. The half keeps each quotient clear of a whole number."""
+    inverse = emit.splat(1.0 / divisor.convert("sitofp", DOUBLES.element))
+    return ((counts.convert("sitofp", DOUBLES) + 0.5) * inverse).convert("fptosi", INTS)
+
+
+def _times(counts: Value, stride: Value) -> Value:
+    return counts.convert("zext", LONGS) * emit.splat(stride)
 
 
 def record_at(kind: Any, table: Value, index: Value) -> Any:
@@ -106,10 +113,12 @@ class Batch:
         self.has_mask = ~self.mask.equals(0)
 
     def keys_of(self, query: Value) -> tuple[Value, Value]:
-        """The first key that a query may see, and the one after its last."""
-        a, after = self._a, self.start + query + 1
-        end = select(a.causal > 0, at_most(after, self.length), self.length)
-        return select(a.window > 0, at_most(at_least(after - a.window, 0), end), 0), end
+        """The first key that a query may see, and the one after its last. Also for int32 lanes."""
+        a, given = self._a, (self.start, self.length, self._a.window)
+        start, length, window = map(as_lanes, given) if query.type == INTS else given
+        after = start + query + 1
+        end = select(a.causal > 0, at_most(after, length), length)
+        return select(a.window > 0, at_most(at_least(after - window, 0), end), 0), end
 
 
 class Columns:
@@ -121,25 +130,34 @@ class Columns:
         self._q, self._out, self._mask = (scratch.take(8 * ATTENTION_COLUMNS) for _ in range(3))
         self.firsts, self.ends, self.sinks = (scratch.take(4 * ATTENTION_COLUMNS) for _ in range(3))
         self.count, self._batch = count, batch
-        earliest = quotient(first, a.group_heads)
-        query, member = Variable(earliest), Variable(first - earliest * a.group_heads)
-        q, out = a.q + batch.index * a.q_batch, a.out + batch.index * a.out_batch
-        for column in loop(select(count > LANES // 2, padded(count), count)):
-            head, row = group * a.group_heads + member.value, query.value
-            store(self._q + 8 * column, q + head * a.q_head + row * a.q_row)
-            store(self._out + 8 * column, out + head * a.out_head + row * a.out_row)
-            mask = batch.mask + head * batch.mask_head + row * batch.mask_row
-            store(self._mask + 8 * column, mask)
-            for table, key in zip((self.firsts, self.ends), batch.keys_of(row), strict=True):
-                store(table + 4 * column, key.convert("trunc", emit.I32))
-            store(self.sinks + 4 * column, constant(-np.inf, emit.F32))
-            with when(~a.sinks.equals(0)):
-                store(self.sinks + 4 * column, load(a.sinks + 4 * head, kind=emit.F32))
-            following = member.value + select(column + 1 < count, 1, 0)
-            query.value += select(following < a.group_heads, 0, 1)
-            member.value = select(following < a.group_heads, following, 0)
-        self.first, self.common_end = batch.keys_of(earliest)
-        self.common_first, self.end = batch.keys_of(query.value)
+        tables = (
+            (self._q, a.q + batch.index * a.q_batch, a.q_head, a.q_row),
+            (self._out, a.out + batch.index * a.out_batch, a.out_head, a.out_row),
+            (self._mask, batch.mask, batch.mask_head, batch.mask_row),
+        )
+        for column in loop(count, step=LANES):
+            own = at_most(
+                as_lanes(first + column) + Value(INTS(list(range(LANES)))),
+                as_lanes(first + count - 1),
+            )
+            queries = _lane_quotients(own, a.group_heads)
+            heads = as_lanes(group * a.group_heads) + own - queries * as_lanes(a.group_heads)
+            for table, origin, head_stride, row_stride in tables:
+                offsets = _times(heads, head_stride) + _times(queries, row_stride)
+                store(table + 8 * column, emit.splat(origin) + offsets)
+            for table, keys in zip((self.firsts, self.ends), batch.keys_of(queries), strict=True):
+                store(table + 4 * column, keys)
+            store(self.sinks + 4 * column, heads)
+            for place in loop(select(a.sinks.equals(0), 0, VECTOR_BYTES), step=4):
+                head = length_at(self.sinks + place, column)
+                store(self.sinks + 4 * column + place, load(a.sinks + 4 * head, kind=emit.F32))
+            with when(a.sinks.equals(0)):
+                store(self.sinks + 4 * column, emit.floats(-np.inf))
+        self.first, self.common_end = self.keys_of(constant(0))
+        self.common_first, self.end = self.keys_of(count - 1)
+        is_one_head = batch.mask_head.equals(0) | a.group_heads.equals(1)
+        self.share_a_mask = is_one_head & (batch.mask_row.equals(0) | a.queries.equals(1))
+        self._mask_lines = select(batch.has_mask, select(self.share_a_mask, 1, count), 0)
 
     def q(self, column: Value) -> Value:
         return load_word(self._q, column)
@@ -155,40 +173,49 @@ class Columns:
 
     def all_see_a_key(self) -> Value:
         """Only then do the keys that the mask hides count for nothing."""
-        column, answer = Variable(constant(0)), Variable(self._batch.has_mask)
+        # With one line, it is enough that it shows a key which all of them may see.
+        common_end = select(self._mask_lines.equals(1), self.common_end, 0)
+        is_plain = self._shows(constant(0), self.common_first, common_end)
+        column, answer = Variable(select(is_plain, self.count, 0)), Variable(self._batch.has_mask)
         for _ in emit.loop_while(lambda: answer.value & (column.value < self.count)):
-            answer.value = self._shows(column.value, *self.keys_of(column.value), LOWEST / 2)
+            answer.value = self._shows(column.value, *self.keys_of(column.value))
             column.value += 1
         return answer.value
+
+    def _shows(self, column: Value, first: Value, end: Value) -> Value:
+        line, key, found = self.mask(column), Variable(first), Variable(constant(0, emit.I1))
+        for _ in emit.loop_while(lambda: ~found.value & (key.value < end)):
+            found.value = any_lane(_above(line, key.value, end, LOWEST / 2))
+            key.value += LANES
+        return found.value
 
     def is_masked(self, first: Value, count: Value) -> Value:
         """Whether the mask changes any score of these keys."""
-        bits, previous = Variable(constant(0, INTS)), Variable(constant(0))
+        bits = Variable(constant(0, INTS))
         for is_whole in emit.either(count.equals(POSITIONS)):
-            for column in loop(select(self._batch.has_mask, self.count, 0)):
+            for column in loop(self._mask_lines):
                 line = self.mask(column) + 4 * first
                 whole = [(index, None) for index in range(0, POSITIONS, LANES)]
-                with when(~line.equals(previous.value)):
-                    for index, lanes in whole if is_whole else emit.vectors(count):
-                        bits.value |= load(line + 4 * index, lanes, INTS)
-                previous.value = line
+                for index, lanes in whole if is_whole else emit.vectors(count):
+                    bits.value |= load(line + 4 * index, lanes, INTS)
         return any_lane(~(bits.value << 1).equals(0))  # zero may have either sign
 
-    def hides(self, first: Value, end: Value, wanted: Value) -> Value:
-        """Whether the mask hides these keys from every column. False unless that is `wanted`."""
-        column, answer = Variable(constant(0)), Variable(wanted)
-        for _ in emit.loop_while(lambda: answer.value & (column.value < self.count)):
-            answer.value = ~self._shows(column.value, first, end, LOWEST)
-            column.value += 1
-        return answer.value
-
-    def _shows(self, column: Value, first: Value, end: Value, floor: float) -> Value:
-        line, key, found = self.mask(column), Variable(first), Variable(constant(0, emit.I1))
-        for _ in emit.loop_while(lambda: ~found.value & (key.value < end)):
-            x = load(line + 4 * key.value, emit.first_lanes(end - key.value), fill=LOWEST)
-            found.value = any_lane(~(x <= floor))
-            key.value += LANES
+    def end_of_shown(self, first: Value, end: Value, skips: Value) -> Value:
+        """Where these keys end, less those that the mask hides from every column, if it `skips`."""
+        column, found = Variable(self._mask_lines), Variable(select(skips, first, end))
+        for _ in emit.loop_while(lambda: (found.value < end) & (column.value > 0)):
+            column.value -= 1  # the last usually sees the most
+            line = self.mask(column.value)
+            for key in loop(end, start=found.value, step=LANES):
+                shown = emit.lane_bits(_above(line, key, end, LOWEST))
+                zeros = emit.llvm("ctlz.i64", emit.I64, shown, constant(0, emit.I1))
+                found.value = select(shown.equals(0), found.value, key + 64 - zeros)
         return found.value
+
+
+def _above(line: Value, key: Value, end: Value, floor: float) -> Value:
+    """Which of a vector of keys have a mask above the floor, or one that is NaN."""
+    return ~(load(line + 4 * key, emit.first_lanes(end - key), fill=LOWEST) <= floor)
 
 
 class Source:
@@ -246,6 +273,9 @@ class Block(NamedTuple):
     keys: Source
     values: Source
     next_keys: Ahead
+    next_queries: Ahead
+    results: Ahead
+    """Both are empty but in the first block."""
 
 
 def _widen_rows(out: Operand, x: Operand, rows: Value, depth: Value) -> None:

@@ -3,13 +3,23 @@
 from typing import Any, NamedTuple
 
 from calrt_async.kernels.native import emit
-from calrt_async.kernels.native.emit import VECTOR_BYTES, Value, Variable, at_most, load, loop
+from calrt_async.kernels.native.emit import (
+    VECTOR_BYTES,
+    Value,
+    Variable,
+    at_most,
+    load,
+    loop,
+    select,
+)
 from calrt_async.kernels.target import target
 
 ROWS, VECTORS = target().tile_rows, target().tile_vectors
 LINE = VECTORS * VECTOR_BYTES
-_UNROLL = 1 if target().lanes == 16 else 4  # narrower tiles would wait for their loop to be decoded
-_LAST_ROWS = 2  # in each of the tiles that take what whole ones leave
+_UNROLL = 2 if target().lanes == 16 else 4  # or tiles would wait for their loop to be decoded
+_MOST_ROWS = 8  # of a slim tile; the addresses of more would not fit in registers
+_LAST_ROWS = 4  # in each of the tiles that take what whole ones leave
+_CACHE_LINE = 64
 
 
 class Panels(NamedTuple):
@@ -44,13 +54,18 @@ class Product(NamedTuple):
     ahead_row: Any
     ahead_rows: Any
     ahead_bytes: Any
+    later: Any
+    later_row: Any
+    later_rows: Any
+    later_bytes: Any
+    """Both are an `Ahead`."""
 
 
 read_product = emit.reader(Product)
 
 
 class Ahead(NamedTuple):
-    """The keys or values that are needed next. A product prefetches them as it goes."""
+    """Rows that are needed soon. A product prefetches them as it goes."""
 
     address: Value
     row_stride: Value
@@ -61,8 +76,11 @@ class Ahead(NamedTuple):
     def is_dense(self) -> Value:
         return self.row_stride.equals(self.row_bytes)
 
-    def as_fields(self) -> dict[str, Value]:
-        return dict(zip(("ahead", "ahead_row", "ahead_rows", "ahead_bytes"), self, strict=True))
+    def as_fields(self, name: str = "ahead") -> dict[str, Value]:
+        return dict(zip((name, f"{name}_row", f"{name}_rows", f"{name}_bytes"), self, strict=True))
+
+    def only_if(self, condition: Value) -> "Ahead":
+        return self._replace(row_bytes=select(condition, self.row_bytes, 0))
 
 
 def quotient(count: Value, divisor: Value) -> Value:
@@ -81,62 +99,98 @@ def run(function: Value, spare: Value, record: tuple[Any, ...]) -> None:
     emit.invoke(function, spare)
 
 
+class _Prefetcher:
+    """Goes down the rows a cache line at a time, and then down their next lines.
+
+    No line is asked for twice: a core can wait for only a few at once.
+    """
+
+    def __init__(self, x: Ahead) -> None:
+        lines = (x.rows * x.row_bytes + _CACHE_LINE - 1) // _CACHE_LINE
+        self._rows = select(x.is_dense, lines, x.rows)
+        self._stride = select(x.is_dense, _CACHE_LINE, x.row_stride)
+        self._end = x.address + select(x.is_dense, at_most(x.row_bytes, 1), x.row_bytes)
+        self._top, self._row = Variable(x.address), Variable(emit.constant(0))
+
+    def take(self, count: Value) -> tuple[Variable, Value]:
+        """The first of the next `count` lines, and their distance."""
+        top, row = self._top.value, self._row.value
+        goes_on, is_due = row + count < self._rows, top < self._end
+        self._row.value = select(goes_on, row + count, 0)
+        self._top.value = select(goes_on | ~is_due, top, top + _CACHE_LINE)
+        stride = select(is_due, self._stride, 0)
+        return Variable(top + row * stride), stride
+
+
 def _tile(
-    p: Product, rows: list[Value], first: Value, vectors: int, ahead: Value, ahead_step: Value
+    p: Product,
+    top: Value,
+    rows: list[Value],
+    first: Value,
+    vectors: int,
+    prefetchers: list[_Prefetcher],
 ) -> None:
+    """`rows` count from `top`."""
     sums = [[Variable(emit.floats(0)) for _ in range(vectors)] for _ in rows]
-    lines = [p.a + row * p.a_row for row in rows]
-    position, upcoming = Variable(emit.constant(0)), Variable(ahead)
+    # Left to itself, LLVM spends more instructions on addresses than on the numbers there.
+    offsets = [emit.constant(0), *[emit.pinned(row * p.a_row) for row in rows[1:]]]
+    position = Variable(p.a + top * p.a_row)
+    upcoming = [each.take(p.steps // _UNROLL) for each in prefetchers]
     start = b = Panels(p.b, p.b_panel).strip(first * VECTOR_BYTES)
-    for count in dict.fromkeys((_UNROLL if len(rows) == ROWS else 1, 1)):
+    for count in (_UNROLL, 1):
         stop = b + (p.steps & -count) * LINE
         for place in loop(stop, start=start, step=count * LINE):
-            emit.prefetch(upcoming.value, level=2)
-            upcoming.value += ahead_step
             for step in range(count):
+                for address, stride in upcoming[step : step + 1] if count > 1 else ():
+                    emit.prefetch(address.value, level=2)
+                    address.value = emit.pinned(address.value + stride)
                 others = [load(place + step * LINE + j * VECTOR_BYTES) for j in range(vectors)]
-                for line, totals in zip(lines, sums, strict=True):
-                    x = emit.splat(load(line + position.value, kind=emit.F32))
+                for offset, totals in zip(offsets, sums, strict=True):
+                    x = emit.splat(load(position.value + offset, kind=emit.F32))
                     for total, other in zip(totals, others, strict=True):
-                        total.value += x * other
-                position.value += p.a_step
+                        total.value = emit.pinned(total.value + x * other)
+                position.value = emit.pinned(position.value + p.a_step)
         start = stop
 
     factors = [load(p.factors + (first + j) * VECTOR_BYTES) for j in range(vectors)]
-    c = Panels(p.c, p.c_panel).strip(first * VECTOR_BYTES)
-    outs = [c + row * LINE for row in rows]
+    c = Panels(p.c, p.c_panel).strip(first * VECTOR_BYTES) + top * LINE
+    cells = [
+        (c + row * LINE + j * VECTOR_BYTES, factor, total)
+        for row, totals in zip(rows, sums, strict=True)
+        for j, (factor, total) in enumerate(zip(factors, totals, strict=True))
+    ]
     for accumulates in emit.either(p.accumulates > 0):
-        for i in range(0, len(rows), _LAST_ROWS):  # both before either is stored: they may be one
-            results = []
-            for out, totals in list(zip(outs, sums, strict=True))[i : i + _LAST_ROWS]:
-                for j, (factor, total) in enumerate(zip(factors, totals, strict=True)):
-                    place = out + j * VECTOR_BYTES
-                    y = factor * load(place) + total.value if accumulates else factor * total.value
-                    results.append((place, y))
-            for place, y in results:
-                emit.store(place, y)
+        for place, factor, total in cells:
+            total.value = (
+                factor * load(place) + total.value if accumulates else factor * total.value
+            )
+    for place, _, total in cells:  # only now, since a last tile may repeat a row
+        emit.store(place, total.value)
+
+
+def _in_whole_tiles(rows: Value, height: int) -> Value:
+    """One tile fewer, if the last ones are then full."""
+    whole = rows // height * height
+    is_better = (whole > 0) & (rows - whole + height & _LAST_ROWS - 1).equals(0) & (whole < rows)
+    return select(is_better, whole - height, whole) if height % _LAST_ROWS else whole
 
 
 @emit.inner
 def _tiles(p: Any) -> None:
-    whole, ahead = p.rows // ROWS * ROWS, Ahead(p.ahead, p.ahead_row, p.ahead_rows, p.ahead_bytes)
-    tiles = (p.rows + ROWS - 1) // ROWS * ((p.vectors + VECTORS - 1) // VECTORS)
-    turns = (p.steps + _UNROLL - 1) // _UNROLL
-    # Tiles follow one another through a dense block. Otherwise each goes down some of its rows.
-    step = at_most(quotient(ahead.rows * ahead.row_bytes, tiles * turns) + 1, 64)
-    across = at_most(quotient(ahead.row_bytes * _UNROLL, tiles), 64)
-    down = emit.select(ahead.is_dense, step * turns, ahead.row_stride)
-    across = emit.select(ahead.is_dense, down * _UNROLL, across)
-    step, tile = emit.select(ahead.is_dense, step, down * _UNROLL), Variable(emit.constant(0))
+    prefetchers = [
+        _Prefetcher(Ahead(p.ahead, p.ahead_row, p.ahead_rows, p.ahead_bytes)),
+        _Prefetcher(Ahead(p.later, p.later_row, p.later_rows, p.later_bytes)),
+    ]
     for first in loop(p.vectors, step=VECTORS):
         for case in emit.switch(at_most(p.vectors - first, VECTORS) - 1, VECTORS):
-            for start, stop, height in ((0, whole, ROWS), (whole, p.rows, _LAST_ROWS)):
-                for row in loop(stop, start=start, step=height):
-                    rows = [row + i for i in range(height)]
-                    rows = rows if height == ROWS else [at_most(i, p.rows - 1) for i in rows]
-                    offset = tile.value // _UNROLL * across + (tile.value & _UNROLL - 1) * down
-                    _tile(p, rows, first, case + 1, ahead.address + offset, step)
-                    tile.value += 1
+            vectors = case + 1
+            height = min(ROWS * VECTORS // vectors, _MOST_ROWS)
+            whole = _in_whole_tiles(p.rows, height)
+            for row in loop(whole, step=height):
+                _tile(p, row, [*map(emit.constant, range(height))], first, vectors, prefetchers)
+            for row in loop(p.rows, start=whole, step=_LAST_ROWS):
+                rows = [at_most(p.rows - 1 - row, i) for i in range(_LAST_ROWS)]
+                _tile(p, row, rows, first, vectors, prefetchers)
 
 
 def product() -> Any:

@@ -14,7 +14,6 @@ from calrt_async.kernels.native.attention_inputs import (
     Block,
     Columns,
     Scratch,
-    any_lane,
     as_lanes,
     padded,
 )
@@ -26,6 +25,7 @@ from calrt_async.kernels.native.emit import (
     VECTOR_BYTES,
     Value,
     Variable,
+    any_lane,
     at_least,
     at_most,
     floats,
@@ -39,7 +39,7 @@ from calrt_async.kernels.native.functions import exp_normal
 from calrt_async.kernels.pages import POSITIONS
 from calrt_async.kernels.records import ATTENTION_COLUMNS, ATTENTION_STATE_VECTORS
 
-_CHAINS = 4  # keys whose highest score is found at once, to hide the latency of each comparison
+_CHAINS = 4  # keys that are weighed at once, to hide the latency of each instruction
 _PARTS_LINE = POSITIONS // KEYS * VECTOR_BYTES
 _HIGHEST, _TOTAL, _FACTOR, _SUMS = (i * VECTOR_BYTES for i in range(ATTENTION_STATE_VECTORS + 1))
 
@@ -102,6 +102,7 @@ class ManyColumns:
             b=self._q.address, b_panel=self._q.stride,
             c=self._scores.address, c_panel=self._scores.stride,
             factors=self._scale, **block.values.ahead(first, size).as_fields(),
+            **block.results.as_fields("later"),
         )  # fmt: skip
         run(a.product, self._spare, scores)
         for at in self._each_vector():
@@ -114,6 +115,7 @@ class ManyColumns:
             b=self._scores.address, b_panel=self._scores.stride,
             c=self._sums.address, c_panel=self._sums.stride,
             factors=self._factors, **block.next_keys.as_fields(),
+            **block.next_queries.as_fields("later"),
         )  # fmt: skip
         run(a.product, self._spare, sums)
 
@@ -122,7 +124,11 @@ class ManyColumns:
         a, columns, scores = self._a, self._columns, self._scores.strip(at)
         for key in loop(select(a.softcap.equals(0), 0, block.size)):
             store(scores + key * LINE, _capped(a, load(scores + key * LINE)))
-        for key in loop(select(block.is_masked, block.size, 0), step=LANES):
+        line = columns.mask(emit.constant(0)) + 4 * block.first
+        for key in loop(select(block.is_masked & columns.share_a_mask, block.size, 0)):
+            term = emit.splat(load(line + 4 * key, kind=emit.F32))
+            store(scores + key * LINE, load(scores + key * LINE) + term)
+        for key in loop(select(block.is_masked & ~columns.share_a_mask, block.size, 0), step=LANES):
             lanes, offset = emit.first_lanes(block.size - key), 4 * (block.first + key)
             rows = [load(columns.mask(at // 4 + i) + offset, lanes) for i in range(LANES)]
             for i, row in enumerate(emit.transpose(rows)):
@@ -147,10 +153,11 @@ class ManyColumns:
         first, second, third, fourth = (chain.value for chain in chains)
         highest = at_least(at_least(first, second), at_least(third, fourth))
         total = Variable(floats(0))
-        for place in loop(scores + count * LINE, start=scores, step=LINE):
-            weight = exp_normal(load(place) - highest)
-            store(place, weight)
-            total.value += weight
+        for place in loop(scores + count * LINE, start=scores, step=_CHAINS * LINE):
+            weights = [exp_normal(load(place + i * LINE) - highest) for i in range(_CHAINS)]
+            for i, weight in enumerate(weights):
+                store(place + i * LINE, weight)
+            total.value += sum(weights[1:], weights[0])
         factor = exp_normal(before - highest)
         store(self._highest + at, highest)
         store(self._factors + at, factor)

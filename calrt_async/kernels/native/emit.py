@@ -220,14 +220,15 @@ def rounded(instruction: str, x: Value, y: Value) -> Value:
 
 
 def pinned(x: Value) -> Value:
-    """A vector as it is, but LLVM can neither see how it came about nor compute it later.
+    """A vector or word as it is, but LLVM can neither see how it came about nor compute it later.
 
     That keeps it from regrouping a long sum of integers until the registers run out.
     """
     if not target().is_x86:
         return x
     kind = ir.FunctionType(x.type, [x.type])
-    return Value(builder().asm(kind, "", "=v,0", [x.ir], side_effect=True))
+    register = "=r,0" if x.type == I64 else "=v,0"
+    return Value(builder().asm(kind, "", register, [x.ir], side_effect=True))
 
 
 def at_least(x: Value, low: Any) -> Value:

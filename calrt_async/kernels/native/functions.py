@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from calrt_async.kernels.native.emit import (
     FLOATS,
+    I16,
+    I32,
     INTS,
     Value,
     at_least,
@@ -17,9 +19,12 @@ from calrt_async.kernels.native.emit import (
     select,
     suffix,
 )
+from calrt_async.kernels.target import target
 
 # (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2
 _EXP = (0.499997502, 0.166667742, 0.0418336204, 0.00834126693)
+# (2**r - 1) / r for 0 <= r <= 1
+_EXP2 = (0.693151312, 0.240164450, 0.0557999146, 0.0090170283, 0.001867131)
 # erf(x) / x and tanh(x) / x as ratios of polynomials in x**2, up to the limit
 _ERF_LIMIT = 3.92
 _ERF_TOP = (1.12837915, 0.189667524, 0.0526681777, 0.00373837674, 2.85063001e-4, 2.06646939e-6)
@@ -34,6 +39,8 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _ROUNDER_BITS = 0x4B400000
 _EXP_VANISHES = -104.0
 _EXP_SUBNORMAL = -126 * math.log(2)
+_HAS_AVX512 = target().lanes == 16 and target().has("avx512dq")
+_DOWN = 9  # as a mode of rounding, and without exceptions
 
 
 def exp(x: Value) -> Value:
@@ -54,6 +61,10 @@ def exp_normal(x: Value) -> Value:
 
     Those would slow a product that follows many times over.
     """
+    if _HAS_AVX512:
+        power = x * math.log2(math.e)
+        mantissa = polynomial((1, *_EXP2), _avx512("reduce", power, constant(_DOWN, I32)))
+        return _avx512("scalef", mantissa, power, where=~(x < _EXP_SUBNORMAL))
     shifted = x * math.log2(math.e) + (_ROUNDER + 127)
     r = x - (shifted - (_ROUNDER + 127)) * math.log(2)
     power = (shifted.convert("bitcast", INTS) << 23).convert("bitcast", FLOATS)
@@ -115,6 +126,13 @@ def _split_exp(x: Value, scale: float) -> tuple[Value, Value]:
     r = x - n * _LN2_HIGH - n * _LN2_LOW
     mantissa = polynomial([scale * c for c in (1, 1, *_EXP)], r)
     return mantissa, shifted.convert("bitcast", INTS) - _ROUNDER_BITS
+
+
+def _avx512(name: str, x: Value, y: Value, where: Value | None = None) -> Value:
+    """Lanes outside `where` are zero, and take no time even if their results are subnormal."""
+    lanes = constant(-1, I16) if where is None else where.convert("bitcast", I16)
+    rest = constant(0, FLOATS), lanes, constant(4, I32)  # the last keeps the usual rounding
+    return llvm(f"x86.avx512.mask.{name}.ps.512", FLOATS, x, y, *rest)
 
 
 def _power_of_two(n: Value) -> Value:
