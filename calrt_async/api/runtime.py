@@ -312,8 +312,10 @@ class Runtime:
             from calrt_async.compiler.row_independence import RowIndependence
 
             independence = RowIndependence(model.graph, self._manager.operators())
-            batching = Batching(max_batch, max_wait, independence)
+            batching = Batching(model.graph, independence, max_batch, max_wait)
         deployments = self._manager.deploy(model, devices, disable=disable, strict=strict)
+        if batching is not None:
+            batching.mixes = all(each.takes_steps for each in deployments)
         options = QueueOptions(capacity=queue_size, batching=batching, grace_period=grace_period)
         queues = self._supervisor.add_model(model.name, deployments, options)
         loaded = Model(self, self._supervisor, queues)

@@ -5,15 +5,16 @@ and the like. It runs for each step alone, just as the model has it. The *body* 
 attention on pages, and takes the prelude's results as inputs. Nothing is assumed about a mask.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
 from calrt_async.compiler.cache_outlines import Outliner, emptied
 from calrt_async.compiler.cached_layers import CachedLayer, find_cached_layers
 from calrt_async.compiler.draft import Call, Draft, Scope
+from calrt_async.compiler.excerpts import excerpt, inputs_of, needed_for
 from calrt_async.core.dtypes import INT64
-from calrt_async.core.tensors import ALIGNMENT, TensorInfo
+from calrt_async.core.tensors import ALIGNMENT
 from calrt_async.kernels.pages import MaskRecord, Part, RowRecord
 from calrt_async.ops.control import If
 from calrt_async.ops.layout import Concat
@@ -74,31 +75,21 @@ def split_at_caches(draft: Draft, pairs: Mapping[str, str]) -> CacheSplit | None
     results = [name for _, name in outputs.values()]
 
     operands = [name for name in (*masks, lengths, total) if name]
-    calls = _needed_for(calls, [*results, *operands])
+    calls = needed_for(calls, [*results, *operands])
     if any(name in parts or name in presents for call in calls for name in call.reads):
         return None
     per_row = [name for name in draft.inputs if name in _read_by_value(calls, operands)]
     sorting = _Sorting(scope, rows, outliner, {*per_row}, {*draft.inputs}, {*paged.values()})
-    body_calls = _needed_for([x for call in calls for x in sorting.for_body(call)], results)
+    body_calls = needed_for([x for call in calls for x in sorting.for_body(call)], results)
     if not sorting.after_attention.isdisjoint(operands):
         return None
 
-    body_inputs = _inputs_of(body_calls, results, scope)
+    body_inputs = inputs_of(body_calls, results, scope)
     crossing = [name for name in body_inputs if name not in (*draft.inputs, rows, *masks.values())]
     given = [*dict.fromkeys([*crossing, *operands])]
-    prelude_calls = _needed_for(calls, given)
-    declared = {info.name: info for info in draft.graph.inputs}
-
-    def part(own: list[Call], inputs: list[str], infos: list[TensorInfo], ends: list[str]) -> Draft:
-        typed = tuple([declared.get(name) or _untyped(name, scope) for name in inputs])
-        return Draft(
-            attrs.evolve(draft.graph, inputs=typed, outputs=tuple(infos)), scope, own, ends
-        )
-
-    prelude_inputs = _inputs_of(prelude_calls, given, scope)
     return CacheSplit(
-        prelude=part(prelude_calls, prelude_inputs, [_untyped(n, scope) for n in given], given),
-        body=part(body_calls, body_inputs, [info for info, _ in outputs.values()], results),
+        prelude=excerpt(draft, needed_for(calls, given), given),
+        body=excerpt(draft, body_calls, results, [info for info, _ in outputs.values()]),
         parts=parts, page_bytes=page_bytes, per_row=per_row, rows=rows,
         masks=masks, lengths=lengths, total=total, growth=growth,
         outlines={name: parts[past] for name, past in outliner.inputs.items()},
@@ -179,27 +170,7 @@ def _growth(news: Sequence[str], origin: Call, scope: Scope) -> list[Call]:
     return [*calls, Call(Concat(axis=1), names[:-1], names[-1:], origin.node)]
 
 
-def _untyped(name: str, scope: Scope) -> TensorInfo:
-    return TensorInfo(name, scope.dtype(name), None)
-
-
-def _needed_for(calls: Sequence[Call], names: Iterable[str], *, shapes: bool = True) -> list[Call]:
-    """Without `shapes`, the search ends at a call that reads only a shape."""
-    live, kept = set(names), []
-    for call in reversed(calls):
-        if not live.isdisjoint(call.outputs) and (shapes or not isinstance(call.op, ShapeReader)):
-            live.update(call.reads)
-            kept.append(call)
-    return kept[::-1]
-
-
 def _read_by_value(calls: Sequence[Call], names: Sequence[str]) -> set[str]:
-    return {name for call in _needed_for(calls, names, shapes=False) for name in call.reads} | {
+    return {name for call in needed_for(calls, names, shapes=False) for name in call.reads} | {
         *names
     }
-
-
-def _inputs_of(calls: Sequence[Call], results: Sequence[str], scope: Scope) -> list[str]:
-    made = {name for call in calls for name in call.outputs}
-    reads = dict.fromkeys([*(name for call in calls for name in call.reads), *results])
-    return [name for name in reads if name not in made and not scope.is_fixed(name)]

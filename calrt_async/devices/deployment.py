@@ -56,6 +56,11 @@ class Deployment:
         self._closed = False
         self._lock = threading.Lock()
 
+    @property
+    def takes_steps(self) -> bool:
+        """Whether its steps go to `calrt_step`, which those of a split model do not."""
+        return self.device.hooks.step is not None and self.device.hooks.refuse_nodes is None
+
     def configure(self) -> None:
         with self.device.in_use():
             self._ready()
@@ -113,7 +118,7 @@ class Deployment:
 
             stepping = Stepping(self.device.name, self.source.graph, self._options.operators, carry)
             stepping = self._steppings.setdefault(carry, stepping)
-        if type(runner) is DevicePart and self.device.hooks.step is not None:
+        if type(runner) is DevicePart and self.takes_steps:
             return stepping.on_device(runner, request, steps)
         return stepping.on_host(self.infer, request, steps)
 

@@ -1,7 +1,7 @@
 """Runs a program: one request at a time, in an arena of its own."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -68,7 +68,7 @@ class Executor:
         self._program, self._memory = program, memory or HostMemory()
         self._weights = program.weights if weights is None else weights
         self._fixed_arena, self._keeps_outputs = arena, memory is not None
-        self._blocks: dict[int | None, np.ndarray] = {}  # by output index; None for the arena
+        self._blocks: dict[Hashable, np.ndarray] = {}  # by output index or name; None for the arena
         self._binding: Binding | None = None
         self._repeat: Repeat | None = None
         self.held_bytes = self.used_bytes = 0
@@ -125,6 +125,22 @@ class Executor:
         while self._blocks:
             self._memory.free(self._blocks.popitem()[1])
 
+    def _run_planned(
+        self,
+        plan: Plan,
+        inputs: Sequence[Any],
+        outputs: list[np.ndarray],
+        seat: Seat,
+        on_work: Callable[[Work], None] | None = None,
+        on_step: Callable[[StepInfo, float, float], None] | None = None,
+    ) -> None:
+        """For `ragged.py`, which finds plans itself and places their outputs in `_block`s."""
+        self._seat, self._on_work, self._on_step, self._repeat = seat, on_work, on_step, None
+        try:
+            self._run_plan(plan, inputs, outputs)
+        finally:
+            self._on_work = self._on_step = None
+
     def _run_afresh(self, inputs: Sequence[Any], out: Sequence[np.ndarray] | None) -> list[Any]:
         program, self._repeat = self._program, None
         self._arena_used = self.used_bytes = 0
@@ -161,7 +177,7 @@ class Executor:
             self._repeat = Repeat(segment, inputs, self._binding)
         return outputs
 
-    def _block(self, key: int | None, nbytes: int) -> np.ndarray:
+    def _block(self, key: Hashable, nbytes: int) -> np.ndarray:
         block = self._blocks.get(key)
         if block is None or block.size < nbytes:
             if block is not None:

@@ -62,7 +62,7 @@ class Dispatcher:
         if not job.inputs_stay and len(queue.jobs) < queue.capacity:
             job.inputs, job.inputs_stay = snapshot(job.inputs), True
         if queue.batching is not None:
-            job.batch_key, job.rows = queue.batching.classify(job.inputs)
+            queue.batching.classify(job)
         future = job.future = Future(partial(self._withdraw, job))
         try:
             with self.lock:

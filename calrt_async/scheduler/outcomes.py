@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from calrt_async.errors import DeviceError, DeviceLostError
+from calrt_async.scheduler.batching import Unmixable
 from calrt_async.scheduler.outputs import Outputs
 from calrt_async.scheduler.queues import Job, Queue
 from calrt_async.scheduler.runs import Run
@@ -55,7 +56,9 @@ class Outcomes:
 
     def of_failure(self, run: Run, error: BaseException, effects: Effects) -> None:
         for job in reversed(run.waiting):
-            if len(run.jobs) > 1:
+            if isinstance(error, Unmixable):
+                self._requeue(job, effects)
+            elif len(run.jobs) > 1:
                 # One member may be to blame, so each gets a run, and an outcome, of its own.
                 job.batch_key = None
                 self._requeue(job, effects)

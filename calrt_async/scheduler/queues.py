@@ -7,17 +7,19 @@ import time
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from operator import attrgetter
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
 
+from calrt_async.scheduler.batching import Batching, first_share
+
 if TYPE_CHECKING:
     from calrt_async.devices.buffers.buffer import BufferJob
     from calrt_async.devices.deployment import Deployment
     from calrt_async.errors import DeviceError
-    from calrt_async.scheduler.batching import Batching
     from calrt_async.scheduler.future import Future
     from calrt_async.scheduler.outputs import Outputs
     from calrt_async.scheduler.slots import Slots
@@ -52,6 +54,7 @@ class Job:
     __slots__ = (
         "batch_key",
         "buffers",
+        "due",
         "error",
         "failed_on",
         "future",
@@ -60,6 +63,7 @@ class Job:
         "inputs_stay",
         "losses",
         "place",
+        "positions",
         "queue",
         "rows",
         "submitted",
@@ -80,7 +84,9 @@ class Job:
         self.withdrawn = False
         self.buffers: BufferJob | None = None
         self.batch_key: Hashable | None = None
-        self.rows = 0
+        self.rows = self.positions = 0
+        self.due = 0.0
+        """When it stops waiting for a batch to fill."""
         self.losses = 0
         """How often a device was lost under it."""
         self.failed_on = _NOWHERE
@@ -167,18 +173,12 @@ class Queue:
         """
         if self.batching is None or head.batch_key is None:
             return [head], 0.0
-        limit = self.batching.max_rows
-        jobs: list[Job] = []
-        rows = 0
-        for job in itertools.islice(self.jobs, max(self.capacity, limit)):
-            if job.batch_key == head.batch_key:
-                if rows + job.rows > limit:
-                    return jobs, 0.0
-                jobs.append(job)
-                rows += job.rows
-                if rows == limit:
-                    return jobs, 0.0
-        if self.closed:
+        reach = max(self.capacity, self.batching.max_rows)
+        jobs, is_full = self.batching.choose(head, partial(itertools.islice, self.jobs, reach))
+        patience = min([job.due for job in jobs]) - time.perf_counter()
+        if patience > 0 and not (is_full or self.closed):
+            return jobs, patience
+        if len(jobs) < len(self.jobs):
             return jobs, 0.0
-        oldest = min(job.submitted for job in jobs)
-        return jobs, oldest + self.batching.max_wait - time.perf_counter()
+        free = sum([slots.count - len(slots.taken) for slots in self.pool if slots.has_room()])
+        return first_share(jobs, free), 0.0

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 from calrt_async.devices.request import Need, Pause, Pausing, RunningRequest, snapshot
 from calrt_async.errors import CalrtError, DeviceError, Interrupted
-from calrt_async.scheduler.batching import Batching, split
 from calrt_async.scheduler.outputs import Outputs
 from calrt_async.scheduler.step_queue import StepJob, StepQueue
 
 if TYPE_CHECKING:
     from calrt_async.devices.buffers.buffer import BufferJob
+    from calrt_async.scheduler.batching import Batching
     from calrt_async.scheduler.queues import Job, Queue
     from calrt_async.scheduler.slots import Slots
     from calrt_async.scheduler.tracing import Trace
@@ -142,11 +142,10 @@ class Run:
             self.results[job] = yield from self.deployment.infer(request)
 
     def _run_batch(self) -> Pausing[None]:
-        jobs, batching = self.jobs, cast("Batching", self.queue.batching)
-        self.request.inputs = batching.merge([job.inputs for job in jobs])
+        batching = cast("Batching", self.queue.batching)
+        pieces = batching.gather(self.jobs)
         self.started = perf_counter()
-        outputs = yield from self.deployment.infer(self.request)
-        self.results = dict(zip(jobs, split(outputs, [job.rows for job in jobs]), strict=True))
+        self.results = yield from batching.run(pieces, self.deployment, self.request)
 
     def _run_between_buffers(self, job: Job, buffers: BufferJob) -> Pausing[None]:
         if job.generation != self.generation:

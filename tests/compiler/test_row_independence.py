@@ -63,6 +63,9 @@ INDEPENDENT = {
     "a class token expanded as torch does": """
         wanted = Concat<axis = 0>(ns, rest, rest)  keep = Equal(wanted, rest)
         to = Where(keep, v1, wanted)  token = Expand(w, to)  y = Concat<axis = 1>(token, x)""",
+    "a table tiled for each row, as DeBERTa does": """
+        times = Concat<axis = 0>(ns, v1)  tiled = Tile(w, times)
+        to = Concat<axis = 0>(ns, v4, v4)  each = Reshape(tiled, to)  y = MatMul(x, each)""",
     "each row looks itself up": "i = Unsqueeze(numbers, v1)  y = GatherND(x, i)",
     "each row looks itself up in a flat tensor": """
         to = Concat<axis = 0>(rest, v4)  flat = Reshape(x, to)

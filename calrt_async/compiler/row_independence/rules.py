@@ -167,6 +167,8 @@ def _tile(node: NodeFacts) -> BatchAxis:
     x, repeats = node[0], _filled(node[1])
     if x.batch and repeats.batch:
         raise Entangled(_ACROSS)
+    if repeats.batch:  # Each row gets whole copies.
+        return BatchAxis(repeats.batch.axis, node.shape[repeats.batch.axis])
     return match(aligned(fact, len(node.shape)) for fact in (x, repeats))
 
 

@@ -8,13 +8,16 @@ from functools import cached_property, partial
 from typing import Any
 
 import attrs
+import numpy as np
 
 from calrt_async.compiler.cache_split import split_at_caches
 from calrt_async.core.steps import Carry, State, Step
 from calrt_async.engine.brief import BriefExecutor
 from calrt_async.engine.executor import Executor
 from calrt_async.engine.program import Program
+from calrt_async.engine.ragged import RaggedBatcher
 from calrt_async.engine.sessions.carrier import Carrier
+from calrt_async.engine.sessions.merging import Batch
 from calrt_async.engine.sessions.paging import Misfit, Paging
 from calrt_async.engine.sessions.storage import AddressSpace, DeviceStorage
 from calrt_async.kernels.team import Seat
@@ -62,6 +65,16 @@ class StateKeeper:
         Outputs last as long as those of `Executor.run` do.
         """
         ways = self._ways_for(steps[0].carry)
+        if not steps[0].carry.sources and len(steps) > 1:  # as `max_batch` sends them
+            requests = [*map(ways.plain.values, steps)]
+            if _differ_in_type(requests):
+                results = self._ragged.run(
+                    requests, executor, seat, on_work=on_work, on_step=on_step
+                )
+                return [
+                    ways.plain.scatter([step], Batch(inputs), outputs)[0]
+                    for step, inputs, outputs in zip(steps, requests, results, strict=True)
+                ]
         run = partial(executor.run_derived, seat=seat, on_work=on_work, on_step=on_step)
         if (paging := ways.paging) is not None:
             try:
@@ -89,6 +102,10 @@ class StateKeeper:
     def _brief(self) -> BriefExecutor:
         return BriefExecutor(self._program)
 
+    @cached_property
+    def _ragged(self) -> RaggedBatcher:
+        return RaggedBatcher(self._program)
+
     def close(self) -> None:
         """Free every state, also those that sessions still hold."""
         self._storage.close()
@@ -104,6 +121,11 @@ class StateKeeper:
                 paging = Paging(program, split, carry, storage) if split else None
                 self._ways[carry] = _Ways(plain, paging)
             return self._ways[carry]
+
+
+def _differ_in_type(requests: Sequence[Sequence[Any]]) -> bool:
+    arrays = ([x for x in inputs if isinstance(x, np.ndarray)] for inputs in requests)
+    return len({tuple([(x.dtype, x.shape) for x in each]) for each in arrays}) > 1
 
 
 def _cache_pairs(program: Program, carry: Carry) -> dict[str, str]:
