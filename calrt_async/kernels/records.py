@@ -146,6 +146,19 @@ class SlideRecord(NamedTuple):
     out_depth: int
 
 
+class QuantizeRecord(NamedTuple):
+    """Without `codes`, each task leaves its part's range in `ranges`. With them, it reads all."""
+
+    x: int
+    size: int
+    part: int
+    parts: int
+    ranges: int
+    codes: int
+    scale: int
+    zero: int
+
+
 class AttentionRecord(NamedTuple):
     """`softmax(cap(scale * q @ k.T) + mask) @ v` for each batch and head.
 

@@ -53,6 +53,13 @@ def test_functions_are_accurate_at_every_magnitude(name, opset):
     np.testing.assert_array_equal(got[x == 0].view(np.int32), want[x == 0].view(np.int32))
 
 
+@pytest.mark.parametrize("name", ["Exp", "Sigmoid"])
+def test_functions_fade_through_the_subnormal_numbers(name):
+    x = np.linspace(-110, -86, 2000, dtype=np.float32)
+    got = run_native(node_model(name, {"x": x}), {"x": x})
+    np.testing.assert_allclose(got, np.exp(x.astype(np.float64)), rtol=1e-6, atol=2**-149)
+
+
 def test_gelu_is_exactly_zero_far_below_zero():
     feed = {"x": np.array([-6, -1e4, -1e30], np.float32)}
     assert not run_native(node_model("Gelu", feed), feed).any()

@@ -24,6 +24,7 @@ def test_kernels_match_numpy(name):
         "attention",
         "narrow",
         "products",
+        "quantization",
         "sweeps",
     )
     files = [str(Path(__file__).with_name(f"test_{family}.py")) for family in families]

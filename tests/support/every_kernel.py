@@ -84,6 +84,7 @@ def variants():
         "narrow.look_up": [(FLOATS,), (with_zeros,)],
         "narrow.round_rows": [(4, 32), (8, 16)],
         "narrow.tile": [(weights,) for weights in (BFLOAT16S, with_zeros, plain, rounded)],
+        "quantization.quantize": [()],
         "recurrent.recur": [(cell,) for cell in CELLS],
         "rotary.rotate": [("angles", False), ("positions", True), ("lengths", False)],
         "rows.log_softmax": [()],

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import attrs
-import numpy as np
 
 from calrt_async.compiler.draft import Call, Editor, Scope, Watch
 from calrt_async.compiler.internal_ops import (
@@ -21,6 +20,7 @@ from calrt_async.compiler.internal_ops import (
 )
 from calrt_async.compiler.passes.decompose import per_channel
 from calrt_async.core.dtypes import FLOAT32, ONNX_NUMBERS
+from calrt_async.core.tensors import TensorInfo
 from calrt_async.ops import elementwise as math
 from calrt_async.ops import quantization as q
 from calrt_async.ops.base import Operator
@@ -28,7 +28,6 @@ from calrt_async.ops.cast import Cast
 from calrt_async.ops.conv import Conv, Convolution
 from calrt_async.ops.matmul import Gemm, MatMul
 from calrt_async.ops.pooling import MaxPool
-from calrt_async.ops.reductions import ReduceMax, ReduceMin
 
 BYTES = (UINT8, INT8)
 _DEEPEST_SUM = 2**31 // 255**2  # more terms could wrap around in int32, as floats would not
@@ -192,7 +191,7 @@ def decompose(edit: Editor, call: Call) -> str | Sequence[str] | None:
     """Spell conversions to and from codes as element-wise steps, which then fuse."""
     op, scope = call.op, edit.scope
     if type(op) is q.DynamicQuantizeLinear and scope.has_dtype(call.inputs[0], FLOAT32):
-        return _quantize_dynamically(edit, call.inputs[0])
+        return _with_scalars_declared(edit, call)
     if not isinstance(op, q.LinearQuantization) or op.block_size or getattr(op, "precision", 0):
         return None
     x, scale, zero = _codes(call)
@@ -235,17 +234,9 @@ def _along(scope: Scope, parameter: str, axis: int, x: str) -> str | None:
     return scope.constant(value.reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape))))
 
 
-def _quantize_dynamically(edit: Editor, x: str) -> Sequence[str]:
-    zero, one, span = (edit.scope.constant(value, np.float32) for value in (0, 1, 255))
-
-    def scalar(op: Operator, *inputs: str, dtype: np.dtype = FLOAT32) -> str:
-        return edit.emit(op, *inputs, dtype=dtype, like=zero)
-
-    low = scalar(math.Min(), scalar(ReduceMin(keepdims=0), x), zero)
-    high = scalar(math.Max(), scalar(ReduceMax(keepdims=0), x), zero)
-    step = scalar(math.Div(), scalar(math.Sub(), high, low), span)
-    scale = scalar(math.Where(), scalar(math.Equal(), low, high, dtype=np.dtype(bool)), one, step)
-    offset = scalar(math.Neg(), scalar(math.Div(), low, scale))
-    zero_point = scalar(Encode(UINT8), offset, zero, dtype=UINT8)
-    codes = edit.emit(Encode(UINT8), edit.emit(math.Div(), x, scale, dtype=FLOAT32), zero_point)
-    return codes, scale, zero_point
+def _with_scalars_declared(edit: Editor, call: Call) -> Sequence[str]:
+    """The product that follows is packed only if its zero point is known to be one number."""
+    codes, scale, zero = edit.emit_many(call.op, call.inputs, 3, UINT8)
+    for name, dtype in ((scale, FLOAT32), (zero, UINT8)):
+        edit.scope.types[name] = TensorInfo(name, dtype, ())
+    return codes, scale, zero

@@ -11,6 +11,7 @@ from calrt_async.kernels.native.emit import (
     I16,
     I32,
     INTS,
+    LANES,
     Value,
     at_least,
     at_most,
@@ -29,30 +30,38 @@ _EXP2 = (0.693151312, 0.240164450, 0.0557999146, 0.0090170283, 0.001867131)
 _ERF_LIMIT = 3.92
 _ERF_TOP = (1.12837915, 0.189667524, 0.0526681777, 0.00373837674, 2.85063001e-4, 2.06646939e-6)
 _ERF_BOTTOM = (1.0, 0.501421248, 0.113819249, 0.0149143384, 0.00115738381, 3.82700226e-5)
+_ERF_STEP = 17 / 64  # between the pieces of the other form, the last of which is 1
 _TANH_LIMIT = 9.0
 _TANH_TOP = (0.999999979, 0.13381027, 0.00349558968, 2.06091063e-5, 1.33546915e-8)
 _TANH_BOTTOM = (1.0, 0.467143426, 0.0258769882, 3.28563729e-4, 7.77657126e-7)
 
 _LN2_HIGH = 0.693359375  # few bits, so that whole multiples of it are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
-_ROUNDER_BITS = 0x4B400000
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+ROUNDER_BITS = 0x4B400000
 _EXP_VANISHES = -104.0
 _EXP_SUBNORMAL = -126 * math.log(2)
-_HAS_AVX512 = target().lanes == 16 and target().has("avx512dq")
+_HAS_AVX512 = LANES == 16 and target().has("avx512dq")
 _DOWN = 9  # as a mode of rounding, and without exceptions
 
 
 def exp(x: Value) -> Value:
-    mantissa, n = _split_exp(at_least(at_most(x, 89.0), _EXP_VANISHES), 1)
+    if _HAS_AVX512:
+        return exp_negative(at_most(x, 89.0))
+    mantissa, shifted = _split_exp(at_least(at_most(x, 89.0), _EXP_VANISHES), 1)
     # In two halves, as 2**n itself may be out of range at either end.
+    n = shifted.convert("bitcast", INTS) - ROUNDER_BITS
     half = n >> 1
     return mantissa * _power_of_two(half) * select(x < _EXP_VANISHES, 0.0, _power_of_two(n - half))
 
 
 def exp_negative(x: Value) -> Value:
     """A quicker `exp` for x <= 0."""
-    mantissa, n = _split_exp(at_least(x, _EXP_VANISHES), 2**-32)
+    if _HAS_AVX512:
+        mantissa, shifted = _split_exp(x, 1)
+        return _avx512("scalef", mantissa, shifted - ROUNDER, where=~(x < _EXP_VANISHES))
+    mantissa, shifted = _split_exp(at_least(x, _EXP_VANISHES), 2**-32)
+    n = shifted.convert("bitcast", INTS) - ROUNDER_BITS
     return mantissa * select(x < _EXP_VANISHES, 0.0, _power_of_two(n + 32))
 
 
@@ -65,8 +74,8 @@ def exp_normal(x: Value) -> Value:
         power = x * math.log2(math.e)
         mantissa = polynomial((1, *_EXP2), _avx512("reduce", power, constant(_DOWN, I32)))
         return _avx512("scalef", mantissa, power, where=~(x < _EXP_SUBNORMAL))
-    shifted = x * math.log2(math.e) + (_ROUNDER + 127)
-    r = x - (shifted - (_ROUNDER + 127)) * math.log(2)
+    shifted = x * math.log2(math.e) + (ROUNDER + 127)
+    r = x - (shifted - (ROUNDER + 127)) * math.log(2)
     power = (shifted.convert("bitcast", INTS) << 23).convert("bitcast", FLOATS)
     return select(x < _EXP_SUBNORMAL, 0.0, polynomial((1, 1, *_EXP), r) * power)
 
@@ -89,7 +98,29 @@ def softplus(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    return _saturating(x, _ERF_LIMIT, _ERF_TOP, _ERF_BOTTOM)
+    if not _HAS_AVX512:
+        return _saturating(x, _ERF_LIMIT, _ERF_TOP, _ERF_BOTTOM)
+    # A register holds one coefficient of all pieces. Looking them up is quicker than a division.
+    pieces = [*(_erf_piece(i * _ERF_STEP) for i in range(LANES - 1)), [1, 0, 0, 0, 0, 0]]
+    size = at_most(builtin("fabs", x), (LANES - 1) * _ERF_STEP)
+    shifted = size * (1 / _ERF_STEP) + ROUNDER
+    index = shifted.convert("bitcast", INTS)
+    tables = (Value(FLOATS([*map(float, table)])) for table in zip(*pieces, strict=True))
+    coefficients = [llvm("x86.avx512.permvar.sf.512", FLOATS, table, index) for table in tables]
+    y = polynomial(coefficients, size - (shifted - ROUNDER) * _ERF_STEP)
+    return llvm(f"copysign.{suffix(FLOATS)}", FLOATS, y, x)
+
+
+def _erf_piece(centre: float) -> list[float]:
+    """Taylor's series, whose last two terms Chebyshev's polynomials spread over the others."""
+    slopes = [0, 2 / math.sqrt(math.pi) * math.exp(-(centre**2))]
+    for n in range(6):
+        slopes.append(-2 * (centre * slopes[-1] + n * slopes[-2]))
+    terms = [math.erf(centre), *(slopes[n] / math.factorial(n) for n in range(1, 8))]
+    for power, shares in ((7, (112 / 64, -56 / 64, 7 / 64)), (6, (48 / 32, -18 / 32, 1 / 32))):
+        for step, share in zip((2, 4, 6), shares, strict=True):
+            terms[power - step] += terms[power] * share * (_ERF_STEP / 2) ** step
+    return terms[:6]
 
 
 def tanh(x: Value) -> Value:
@@ -120,12 +151,11 @@ def minimum(x: Value, y: Value) -> Value:
 
 
 def _split_exp(x: Value, scale: float) -> tuple[Value, Value]:
-    """A float m and an integer n, such that `scale * exp(x)` is `m * 2**n`."""
-    shifted = x * math.log2(math.e) + _ROUNDER
-    n = shifted - _ROUNDER
+    """m and `n + ROUNDER` for a whole n, such that `scale * exp(x)` is `m * 2**n`."""
+    shifted = x * math.log2(math.e) + ROUNDER
+    n = shifted - ROUNDER
     r = x - n * _LN2_HIGH - n * _LN2_LOW
-    mantissa = polynomial([scale * c for c in (1, 1, *_EXP)], r)
-    return mantissa, shifted.convert("bitcast", INTS) - _ROUNDER_BITS
+    return polynomial([scale * c for c in (1, 1, *_EXP)], r), shifted
 
 
 def _avx512(name: str, x: Value, y: Value, where: Value | None = None) -> Value:
@@ -146,7 +176,7 @@ def _saturating(x: Value, limit: float, top: Sequence[float], bottom: Sequence[f
     return at_least(at_most(select(square > limit**2, x, ratio), 1.0), -1.0)
 
 
-def polynomial(coefficients: Sequence[float], x: Value) -> Value:
+def polynomial(coefficients: Sequence[float | Value], x: Value) -> Value:
     total = constant(coefficients[-1], x.type)
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient

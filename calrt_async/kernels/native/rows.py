@@ -118,23 +118,37 @@ def normalize(centred: bool) -> Any:
         epsilon = emit.splat_bits(block.setting(4))
         count = emit.splat(block.columns.convert("sitofp", emit.F32))
 
-        def normalize_row(row: Value) -> None:
+        def deviations(row: Value, mean: Value) -> Callable[[Value, Value | None], Value]:
             element = _elements(x.row(row))
-            mean = fold(block.columns, element, operator.add, 0.0) / count if centred else floats(0)
+            return (lambda index, mask: element(index, mask) - mean) if centred else element
 
+        def factor_of(row: Value, mean: Value) -> Value:
             def square(index: Value, mask: Value | None) -> Value:
-                deviation = element(index, mask) - mean
+                deviation = deviations(row, mean)(index, mask)
                 return deviation * deviation
 
             variance = fold(block.columns, square, operator.add, 0.0) / count
-            factor = 1.0 / functions.builtin("sqrt", variance + epsilon)
+            return 1.0 / functions.builtin("sqrt", variance + epsilon)
+
+        def write(row: Value, mean: Value, factor: Value) -> None:
             for index, mask in vectors(block.columns):
-                y = (element(index, mask) - mean) * factor
+                y = deviations(row, mean)(index, mask) * factor
                 y = emit.rounded("fmul", y, load(scale.address + 4 * index, mask))
                 store(out.row(row) + 4 * index, y + load(bias.address + 4 * index, mask), mask)
 
-        for row in loop(block.rows):
-            normalize_row(row)
+        # Each stage waits long for its sum and division, so each works on a row of its own.
+        newer_mean, older_mean, older_factor = (Variable(floats(0)) for _ in range(3))
+        for row in loop(block.rows + 2):
+            mean, factor = older_mean.value, older_factor.value
+            older_mean.value = newer_mean.value
+            if centred:
+                with emit.when(row < block.rows):
+                    total = fold(block.columns, _elements(x.row(row)), operator.add, 0.0)
+                    newer_mean.value = total / count
+            with emit.when((row >= 1) & (row <= block.rows)):
+                older_factor.value = factor_of(row - 1, older_mean.value)
+            with emit.when(row >= 2):
+                write(row - 2, mean, factor)
 
     return block_function(generate)
 

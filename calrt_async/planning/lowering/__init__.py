@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     matrices,
     movement,
     normalization,
+    quantization,
     recurrent,
     resize,
     rotary,
