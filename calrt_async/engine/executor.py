@@ -141,6 +141,11 @@ class Executor:
         finally:
             self._on_work = self._on_step = None
 
+    def _arena_and_weights(self, arena_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+        """For `ragged.py` too, to run plans on."""
+        self._binding = self._repeat = None  # They hold the arena, which may have to grow.
+        return self._block(None, arena_bytes), self._weights
+
     def _run_afresh(self, inputs: Sequence[Any], out: Sequence[np.ndarray] | None) -> list[Any]:
         program, self._repeat = self._program, None
         self._arena_used = self.used_bytes = 0

@@ -5,21 +5,21 @@ requests' tensors lie end to end. So a joint part reads in place what own parts 
 """
 
 import math
-from collections.abc import Sequence
-from itertools import count
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import accumulate, count
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from calrt_async.compiler.ragged_split import split_at_products
-from calrt_async.core.tensors import TensorType, aligned_bytes
+from calrt_async.compiler.stages import Segment
+from calrt_async.core.tensors import TensorType, address_of
 from calrt_async.engine.executor import Executor
 from calrt_async.engine.program import Program
+from calrt_async.engine.splice import Splice
 from calrt_async.errors import InputError, UnsupportedError
-from calrt_async.kernels.target import target
 from calrt_async.kernels.team import Seat
-
-_MANY_POSITIONS = 64
 
 
 class _Part(NamedTuple):
@@ -31,11 +31,38 @@ class _Part(NamedTuple):
     """The values that no later part reads."""
 
 
-class _Value(NamedTuple):
-    each: Sequence[Any]
-    """By request."""
-    whole: np.ndarray | None = None
-    """Bytes that start with those, if they lie end to end."""
+class _Apart:
+    """A value for each request, as it came from the caller or from a part's own run."""
+
+    def __init__(self, each: Sequence[Any]) -> None:
+        self.each = self.types = [np.asarray(x) if isinstance(x, np.generic) else x for x in each]
+
+    @property
+    def addresses(self) -> list[int]:
+        if not all(type(x) is np.ndarray and x.flags.c_contiguous for x in self.each):
+            raise InputError("a plan's inputs must be C-contiguous arrays")
+        return [address_of(x) for x in self.each]
+
+
+class _EndToEnd:
+    """A tensor for each request, from the start of a block. Arrays are made only on demand."""
+
+    def __init__(self, types: Sequence[TensorType], block: np.ndarray, starts: list[int]) -> None:
+        """`starts` also has where the last tensor ends."""
+        self.types, self.block, self.starts = types, block, starts
+
+    @property
+    def addresses(self) -> list[int]:
+        first = address_of(self.block)
+        return [first + start for start in self.starts[:-1]]
+
+    @cached_property
+    def each(self) -> list[np.ndarray]:
+        pairs = zip(self.types, self.starts, strict=False)
+        return [np.ndarray(x.shape, x.dtype, self.block, start) for x, start in pairs]
+
+
+_Value = _Apart | _EndToEnd
 
 
 class RaggedBatcher:
@@ -67,7 +94,8 @@ class RaggedBatcher:
         """
         if not self._parts:
             raise UnsupportedError("too little of the model's work is the same at each position")
-        values = dict(zip(self._inputs, map(_Value, zip(*requests, strict=True)), strict=True))
+        columns = map(_Apart, zip(*requests, strict=True))
+        values: dict[str, _Value] = dict(zip(self._inputs, columns, strict=True))
         batch = _Batch(len(requests), executor, seat, watchers)
         try:
             for part in self._parts:
@@ -83,54 +111,88 @@ class RaggedBatcher:
 
 
 class _Batch:
+    """Plans are put off until something needs their results, which is usually the last part."""
+
     def __init__(self, size: int, executor: Executor, seat: Seat, watchers: dict[str, Any]) -> None:
-        self._size, self._executor, self._seat, self._watchers = size, executor, seat, watchers
+        self._size, self._executor, self._seat = size, executor, seat
+        self._on_work, self._on_step = watchers.get("on_work"), watchers.get("on_step")
+        self._pending = Splice()
+        self._pending_inputs: list[object] = []
+        """It knows them only by address, so this keeps them alive."""
+        self._blocks: dict[str, np.ndarray] = {}
         self.needs: dict[str | None, int] = {}
         """The most bytes that it has used of each block, and of the arena."""
 
-    def run(self, part: _Part, inputs: Sequence[_Value]) -> list[_Value]:
-        requests = [[x.each[index] for x in inputs] for index in range(self._size)]
-        if not (part.is_joint and _line_up(requests)):
-            return self._run_each(part, requests)
-        # Ranks stay as they are, so that constants broadcast as they do for one request.
-        shapes = [x.shape[:-1] for x in inputs[0].each]
-        counts, rank = [*map(math.prod, shapes)], len(shapes[0]) + 1
-        together = (_rounded_up(sum(counts)), *[1] * (rank - 2))
-        results = []
-        for (y,), whole in self._run_each(part, [[_joined(x, together) for x in inputs]]):
-            flat, start, each = y.reshape(together[0], y.shape[-1]), 0, []
-            for shape, n in zip(shapes, counts, strict=True):
-                each.append(flat[start : start + n].reshape(*y.shape[:-rank], *shape, y.shape[-1]))
-                start += n
-            results.append(_Value(each, whole))
-        return results
-
-    def _run_each(self, part: _Part, requests: Sequence[Sequence[Any]]) -> list[_Value]:
+    def run(self, part: _Part, inputs: Sequence[_Value]) -> Sequence[_Value]:
         program, segment = part.program, part.program.direct_segment
         if segment is None or segment.fallback or not part.blocks:
-            outputs = [self._run_unplaced(program, inputs) for inputs in requests]
-            return [*map(_Value, zip(*outputs, strict=True))]
-        requests = [*map(program.sole_inputs, requests)]
-        plans = [program.plan(segment, x, self._seat.raise_if_cancelled) for x in requests]
+            self._catch_up()
+            requests = _by_request([x.each for x in inputs], self._size)
+            outputs = [self._run_unplaced(program, given) for given in requests]
+            return [*map(_Apart, zip(*outputs, strict=True))]
+        inputs = program.sole_inputs(inputs)
+        if not (part.is_joint and _line_up(inputs)):
+            return self._run_each(part, segment, inputs, self._size)
+        # Ranks stay as they are, so that constants broadcast as they do for one request.
+        shapes = [x.shape[:-1] for x in inputs[0].types]
+        firsts, rank = [*accumulate(map(math.prod, shapes), initial=0)], len(shapes[0]) + 1
+        together = (firsts[-1], *[1] * (rank - 2))
         results = []
-        for index, key in enumerate(part.blocks):
-            types = [plan.outputs[index] for plan in plans]
-            sizes = [y.nbytes for y in types]
-            spare = min(target().tile_rows * _position_bytes(types[0]), sum(sizes))
-            whole = self._executor._block(key, self._need(key, sum(sizes) + spare))
-            each, start = [], 0
-            for y, size in zip(types, sizes, strict=True):
-                each.append(np.ndarray(y.shape, y.dtype, whole, start))
-                start += size
-            results.append(_Value(each, whole))
-        for index, (plan, inputs) in enumerate(zip(plans, requests, strict=True)):
-            out = [y.each[index] for y in results]
-            self._executor._run_planned(plan, inputs, out, self._seat, **self._watchers)
-        self._need(None, max([plan.arena_bytes for plan in plans]))
+        for joined in self._run_each(part, segment, [_joined(x, together) for x in inputs], 1):
+            (y,) = joined.types
+            before, width = y.shape[:-rank], y.shape[-1]
+            types = [TensorType(y.dtype, (*before, *shape, width)) for shape in shapes]
+            starts = [first * width * y.dtype.itemsize for first in firsts]
+            results.append(_EndToEnd(types, joined.block, starts))
         return results
 
+    def _run_each(
+        self, part: _Part, segment: Segment, inputs: Sequence[_Value], size: int
+    ) -> list[_EndToEnd]:
+        if segment.keyed:
+            self._catch_up()
+        keys = _by_request([x.each if segment.keyed else x.types for x in inputs], size)
+        plans = [part.program.plan(segment, key, self._seat.raise_if_cancelled) for key in keys]
+        outputs = zip(*[plan.outputs for plan in plans], strict=True)
+        results = [*map(self._lay_out, part.blocks, outputs)]
+        self._need(None, max([plan.arena_bytes for plan in plans]))
+        has_numpy_steps = any(plan.nanoseconds == math.inf for plan in plans)
+        if has_numpy_steps or self._on_step:
+            self._catch_up()
+            for index, plan in enumerate(plans):
+                given, out = ([x.each[index] for x in values] for values in (inputs, results))
+                self._executor._run_planned(
+                    plan, given, out, self._seat, self._on_work, self._on_step
+                )
+            return results
+        self._pending_inputs += [x.block if isinstance(x, _EndToEnd) else x.each for x in inputs]
+        tensors = zip(*[x.addresses for x in (*inputs, *results)], strict=True)
+        for plan, addresses in zip(plans, tensors, strict=True):
+            if plan.nodes:
+                self._pending.add(plan, addresses)
+        return results
+
+    def _catch_up(self) -> None:
+        pending = self._pending
+        if pending.plans:
+            arena_bytes = max([plan.arena_bytes for plan in pending.plans])
+            pending.run(*self._executor._arena_and_weights(arena_bytes), self._seat)
+        if self._on_work:
+            for plan in pending.plans:
+                self._on_work(plan)
+        self._pending, self._pending_inputs = Splice(), []
+
+    def _lay_out(self, key: str, types: Sequence[TensorType]) -> _EndToEnd:
+        starts = [*accumulate([x.nbytes for x in types], initial=0)]
+        if key in self._blocks and self._blocks[key].size < starts[-1]:
+            self._catch_up()  # The block is about to make way for a larger one.
+        block = self._blocks[key] = self._executor._block(key, self._need(key, starts[-1]))
+        return _EndToEnd(types, block, starts)
+
     def _run_unplaced(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
-        outputs = self._executor.run_derived(program, inputs, self._seat, **self._watchers)
+        outputs = self._executor.run_derived(
+            program, inputs, self._seat, on_work=self._on_work, on_step=self._on_step
+        )
         self._need(None, self._executor.used_bytes)
         # What lies in a device's memory lasts only until the next run.
         return [y.copy() if type(y) is np.ndarray and y.base is not None else y for y in outputs]
@@ -140,33 +202,24 @@ class _Batch:
         return nbytes
 
 
-def _line_up(requests: Sequence[Sequence[Any]]) -> bool:
-    """Whether the inputs of each agree in their positions, and those of all in their types."""
-    kinds = set()
-    for inputs in requests:
-        if any(type(x) is not np.ndarray or x.ndim < 2 for x in inputs):
-            return False
-        if len({x.shape[:-1] for x in inputs}) > 1:
-            return False
-        kinds.add(tuple([(x.dtype, x.ndim, x.shape[-1]) for x in inputs]))
-    return len(kinds) == 1
+def _by_request(columns: Sequence[Sequence[Any]], size: int) -> Iterable[Sequence[Any]]:
+    return zip(*columns, strict=True) if columns else [()] * size
 
 
-def _rounded_up(positions: int) -> int:
-    """Nearly every batch has a new count. Whole tiles cost no more, and need far fewer plans."""
-    return positions + (-positions % target().tile_rows if positions >= _MANY_POSITIONS else 0)
+def _line_up(inputs: Sequence[_Value]) -> bool:
+    """Whether each request's inputs agree in their positions, and all requests in their types."""
+    positions = [x.shape[:-1] for x in inputs[0].types]
+    if len(set(map(len, positions))) > 1 or not positions[0]:
+        return False
+    return all(
+        [x.shape[:-1] for x in value.types] == positions
+        and len({(x.dtype, x.shape[-1]) for x in value.types}) == 1
+        for value in inputs
+    )
 
 
-def _position_bytes(x: TensorType | np.ndarray) -> int:
-    return math.prod(x.shape[-1:]) * x.dtype.itemsize
-
-
-def _joined(x: _Value, positions: tuple[int, ...]) -> np.ndarray:
-    first, whole = x.each[0], x.whole
-    filled, nbytes = sum([y.nbytes for y in x.each]), positions[0] * _position_bytes(first)
-    if whole is None or whole.size < nbytes:
-        whole = aligned_bytes(nbytes)
-        np.concatenate(x.each, axis=None, out=whole[:filled].view(first.dtype))
-    # Spare positions repeat real ones. What lay there might be slow to compute on, or fail.
-    whole[filled:nbytes] = whole[: nbytes - filled]
-    return np.ndarray((*positions, first.shape[-1]), first.dtype, whole)
+def _joined(x: _Value, positions: tuple[int, ...]) -> _EndToEnd:
+    """All requests' positions as one tensor."""
+    joined = TensorType(x.types[0].dtype, (*positions, x.types[0].shape[-1]))
+    block = x.block if isinstance(x, _EndToEnd) else np.concatenate(x.each, axis=None)
+    return _EndToEnd([joined], block, [0, joined.nbytes])

@@ -11,7 +11,7 @@ from calrt_async.engine.ragged import RaggedBatcher
 from calrt_async.formats.onnx_reader import read_onnx
 from calrt_async.kernels.team import Seat
 from calrt_async.ops.registry import OperatorRegistry
-from tests.support.encoders import assert_as_alone, encoder, sentence
+from tests.support.encoders import WORDS, assert_as_alone, encoder, sentence
 
 FEEDS = [sentence(5), sentence(9, rows=2), sentence(1), sentence(41), sentence(8), sentence(9)]
 
@@ -42,6 +42,7 @@ MIDDLES = {
     "a branch on the length": """long = Greater(t, s1)
         m = If(long) <then_branch = a () => (float[N,T,8] yes) { yes = MatMul(h, wq) },
                       else_branch = b () => (float[N,T,8] no) { no = Add(h, x) }>""",
+    "a step in numpy between two products": "r = MatMul(h, wq)  m = Hardmax<axis = 1>(r)",
     "a length that the data decides": """
         some = ReduceMax<keepdims = 0>(mask, v0)  keep = Cast<to = 9>(some)
         m = Compress<axis = 1>(h, keep)""",
@@ -100,6 +101,12 @@ def test_products_run_once_for_the_batch_and_attention_for_each_request():
     run([*map(sentence, range(2, 8))], on_step=lambda step, *_: many.append(step.kind))
     assert few.count("matmul") == many.count("matmul") > 0
     assert (few.count("attention"), many.count("attention")) == (2, 6)
+
+
+def test_a_fault_in_a_later_request_names_its_node():
+    bad = sentence(4) | {"ids": sentence(4)["ids"] + WORDS}
+    with pytest.raises(calrt.InputError, match=r"Gather.*out of range"):
+        compiled(encoder())([sentence(3), sentence(9), bad])
 
 
 def test_a_model_that_mostly_convolves_is_refused():
