@@ -11,7 +11,8 @@ from calrt_async.errors import CalrtError, InputError
 from calrt_async.kernels.pages import MaskRecord, Part, RowRecord
 from tests.support.attention import LOWEST, Pages, attention, program_of, run_call
 from tests.support.closeness import assert_close
-from tests.support.engine import assert_plan_is_as_if_walked, random, run_guarded
+from tests.support.engine import assert_plan_is_as_if_walked, random, run_guarded, run_traced
+from tests.support.models import parse_model
 
 F = np.float32
 DEPTHS = st.sampled_from([1, 5, 16, 24, 64, 80])
@@ -72,6 +73,17 @@ def test_more_keys_than_scratch_memory_holds(queries):
 def test_the_deepest_heads_fit_in_scratch_memory(queries):
     inputs = tensors(1, 64 if queries == 1 else 1, 1, queries, 130, 2048, 2048, np.float16)
     assert_close(run_call(Attend(), *inputs), attention(Attend(), *inputs))
+
+
+@pytest.mark.parametrize(("length", "depth"), [(17, 80), (130, 24), (100, 64), (1000, 5)])
+def test_heads_that_lie_side_by_side_in_one_tensor(length, depth):
+    text = f"""g (float[3,{length},2,{depth}] x) => (float[1,2,{length},{depth}] y) {{
+        heads = Transpose<perm=[0,2,1,3]>(x)  q, k, v = Split<num_outputs=3>(heads)
+        t = Transpose<perm=[0,1,3,2]>(k)  s = MatMul(q, t)  p = Softmax(s)  y = MatMul(p, v) }}"""
+    x = random(3, length, 2, depth) / 2
+    (y,), kinds = run_traced(parse_model(text), {"x": x})
+    assert "attention" in kinds
+    assert_close(y, attention(Attend(scale=1.0), *np.split(x.transpose(0, 2, 1, 3), 3)))
 
 
 def test_every_half_is_widened_exactly():

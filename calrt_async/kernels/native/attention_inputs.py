@@ -1,6 +1,7 @@
 """Where attention finds a batch's keys, values and mask, and which of them each query sees."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ from calrt_async.kernels.pages import POSITIONS, MaskRecord, RowRecord
 from calrt_async.kernels.records import ATTENTION_COLUMNS
 
 LOWEST = float(np.finfo(np.float32).min)
-_CROWDING_STRIDE = 1024
+_FEW_ROWS = 16  # of values, which stay in the cache however far apart they lie
 
 
 def padded(count: Value) -> Value:
@@ -218,6 +219,30 @@ def _above(line: Value, key: Value, end: Value, floor: float) -> Value:
     return ~(load(line + 4 * key, emit.first_lanes(end - key), fill=LOWEST) <= floor)
 
 
+class Gathering(NamedTuple):
+    """Rows that lie far apart fall in few sets of the cache, and in many pages of memory.
+
+    So they are brought together, a vector of each at a time, by a loop that has loads to spare.
+    """
+
+    result: Operand
+    source: Operand
+    row_bytes: Value
+    """Zero if they are best left where they are."""
+
+    def mover(self, at: Value) -> Callable[[], None]:
+        """Each call moves the vector that is this many bytes into the next row."""
+        source, to = Variable(self.source.address + at), Variable(self.result.address + at)
+        lanes = emit.first_lanes(self.row_bytes - at >> 2)
+
+        def move() -> None:
+            store(to.value, load(source.value, lanes))
+            source.value += self.source.row_stride
+            to.value += self.result.row_stride
+
+        return move
+
+
 class Source:
     """One head's keys or values."""
 
@@ -237,12 +262,17 @@ class Source:
         row_bytes = self._depth * select(self._a.halves > 0, 2, 4)
         return Ahead(self._at(key).address, self._head.row_stride, count, row_bytes)
 
-    def by_numbers(self, key: Value, count: Value, downwards: bool = False) -> Operand:
+    def by_numbers(self, key: Value, count: Value) -> Operand:
         """Some rows of one page as float32, where they lie if they can be read there."""
-        moves, stride = self._a.halves > 0, self._head.row_stride
-        if downwards:  # rows that far apart fall in a few sets of the cache, and evict each other
-            moves |= (stride & _CROWDING_STRIDE - 1).equals(0) & (stride > 4 * self._depth)
-        return self._moved_if(moves, key, count)
+        return self._moved_if(self._a.halves > 0, key, count)
+
+    def gathering(self, key: Value, count: Value) -> "Gathering":
+        """The same for reading downwards, once the caller has had them moved."""
+        x, staged = self.by_numbers(key, count), self._staged
+        is_spread = x.column_stride.equals(4) & (x.row_stride > staged.row_stride)
+        moves = is_spread & (count > _FEW_ROWS)
+        result = Operand(*[select(moves, *pair) for pair in zip(staged, x, strict=True)])
+        return Gathering(result, x, select(moves, 4 * self._depth, 0))
 
     def by_vectors(self, key: Value, count: Value) -> tuple[Operand, Value]:
         """The same with each row in whole vectors, and whether those are of float16."""

@@ -13,6 +13,7 @@ from calrt_async.kernels.native.attention_inputs import (
     LOWEST,
     Block,
     Columns,
+    Gathering,
     Scratch,
     as_lanes,
     padded,
@@ -39,7 +40,7 @@ from calrt_async.kernels.native.functions import exp_normal
 from calrt_async.kernels.pages import POSITIONS
 from calrt_async.kernels.records import ATTENTION_COLUMNS, ATTENTION_STATE_VECTORS
 
-_CHAINS = 4  # keys that are weighed at once, to hide the latency of each instruction
+_CHAINS = 4  # keys whose highest score is found at once, to hide the latency of each comparison
 _PARTS_LINE = POSITIONS // KEYS * VECTOR_BYTES
 _HIGHEST, _TOTAL, _FACTOR, _SUMS = (i * VECTOR_BYTES for i in range(ATTENTION_STATE_VECTORS + 1))
 
@@ -105,10 +106,15 @@ class ManyColumns:
             **block.results.as_fields("later"),
         )  # fmt: skip
         run(a.product, self._spare, scores)
+        values = block.values.gathering(first, size)
         for at in self._each_vector():
             self._adjust(block, at)
-            self._weigh(size, at)
-        v = block.values.by_numbers(first, size, downwards=True)
+            self._weigh(size, at, values)
+        for at in loop(values.row_bytes, start=self._width, step=VECTOR_BYTES):
+            move = values.mover(at)
+            for _ in loop(size):
+                move()
+        v = values.result
         sums = Product(
             rows=a.value_depth, steps=size, vectors=vectors, accumulates=1,
             a=v.address, a_row=v.column_stride, a_step=v.row_stride,
@@ -141,7 +147,7 @@ class ManyColumns:
                 seen = (position >= firsts) & (position < ends)
                 store(place, select(seen, load(place), -math.inf))
 
-    def _weigh(self, count: Value, at: Value) -> None:
+    def _weigh(self, count: Value, at: Value, values: Gathering) -> None:
         scores = self._scores.strip(at)
         for i in range(_CHAINS - 1):
             store(scores + (count + i) * LINE, floats(-math.inf))
@@ -153,11 +159,13 @@ class ManyColumns:
         first, second, third, fourth = (chain.value for chain in chains)
         highest = at_least(at_least(first, second), at_least(third, fourth))
         total = Variable(floats(0))
-        for place in loop(scores + count * LINE, start=scores, step=_CHAINS * LINE):
-            weights = [exp_normal(load(place + i * LINE) - highest) for i in range(_CHAINS)]
-            for i, weight in enumerate(weights):
-                store(place + i * LINE, weight)
-            total.value += sum(weights[1:], weights[0])
+        for moves in emit.either(at < values.row_bytes):
+            move = values.mover(at) if moves else lambda: None
+            for place in loop(scores + count * LINE, start=scores, step=LINE):
+                weight = exp_normal(load(place) - highest)
+                store(place, weight)
+                total.value += weight
+                move()
         factor = exp_normal(before - highest)
         store(self._highest + at, highest)
         store(self._factors + at, factor)

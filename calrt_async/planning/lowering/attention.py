@@ -30,6 +30,7 @@ _ATTENTION, _PRODUCT, _STREAM = KERNELS
 _NOTHING = View(FLOAT32, (1, 1, 1, 1), None, (0, 0, 0, 0), 0)  # the kernel skips a null input
 _USUAL_KEYS = 512  # what a plan for pages expects, since it serves every length
 _SOFTMAX_FLOPS = 30  # for each score
+_MANY_COLUMNS = 900  # read a head's keys and values so often that a copy without gaps repays itself
 _WIDEST_FACTOR = 2**16  # the kernel scales after the product, which a wider one may keep in range
 
 
@@ -58,6 +59,8 @@ def attend(
     q = packed_along(builder, q, -1)
     if halves:
         k, v = packed_along(builder, k, -1), packed_along(builder, v, -1)
+    if rows is _NOTHING and heads // groups * queries > _MANY_COLUMNS * (1 + op.causal):
+        k, v = (dense(builder, x.stored()).broadcast(x.shape) for x in (k, v))
     if mask is not None:
         mask = packed_along(builder, _in_lines(mask, keys), -1)
         mask = mask.broadcast((batches, heads, queries, keys))
