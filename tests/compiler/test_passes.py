@@ -95,7 +95,7 @@ CASES = {
     "layer norm": ("patterns", LAYER_NORM, "normalize", None),
     "rms norm": ("patterns", RMS_NORM, "normalize", None),
     "qdq": ("integers", QDQ, "elementwise matmul", "numpy numpy matmul"),
-    "dynamic": ("integers", DYNAMIC, None, "reduce elementwise matmul"),
+    "dynamic": ("fuse", DYNAMIC, "reduce elementwise matmul", None),
     "halves": ("halves", HALVES, None, "numpy numpy"),
     "twins": ("merge", TWINS, "softmax pack matmul", "softmax softmax pack matmul"),
     "hoisting": ("hoist", LOOP, "jump matmul jump", "jump pack matmul jump"),

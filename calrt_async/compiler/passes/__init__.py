@@ -14,6 +14,7 @@ from calrt_async.compiler.passes import (
     gaps,
     halves,
     hoisting,
+    joining,
     matrices,
     packing,
     patterns,
@@ -61,8 +62,10 @@ def optimise(draft: Draft, disable: Collection[str]) -> None:
         ("hoist", hoisting.multiply_all_rows),
         ("pack", packing.Packer(winograd="winograd" not in disable)),
     )
+    apply(("pack", matrices.Tables(draft)))
+    if "fuse" not in disable:
+        joining.join_products(draft)
     apply(
-        ("pack", matrices.Tables(draft)),
         ("fuse", quantized.fuse_integer_bias),
         ("fuse", divisions.multiply_instead),
         ("hoist", hoisting.hoist),
