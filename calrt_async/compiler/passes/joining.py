@@ -23,7 +23,7 @@ from calrt_async.ops.base import Operator
 from calrt_async.ops.elementwise import Add, Mul, Pow
 from calrt_async.ops.layout import Split
 
-_NEUTRAL = {Add: np.float32(-0.0), Mul: np.float32(1)}
+_NEUTRAL: dict[type[Operator], np.float32] = {Add: np.float32(-0.0), Mul: np.float32(1)}
 """For a member that lacks a step, as keys often lack a bias."""
 
 
