@@ -169,6 +169,14 @@ class Attention(KernelOnly):
 
 
 @attrs.frozen
+class InLines(KernelOnly):
+    """A bias as it is, but with its keys contiguous, so that no layer need copy it."""
+
+    def infer_types(self, x: TensorType) -> tuple[TensorType]:
+        return (TensorType(x.dtype, x.shape),)
+
+
+@attrs.frozen
 class AttendPages(KernelOnly):
     """Writes new keys and values into a session's pages, and attends to all that those hold.
 

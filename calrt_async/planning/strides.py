@@ -62,7 +62,8 @@ class View(TensorType):
         strides, stride, left = [], self.dtype.itemsize, 1
         for extent in reversed(shape):
             if not same(extent, 1) and (runs or not same(left, 1)):
-                if same(left, 1):
+                # An open size may be all that was left of a run, as a -1 among open sizes is.
+                if same(left, 1) or (runs and left % extent and left == 1):
                     left, stride = runs.pop(), run_strides.pop()
                 if left % extent:
                     return None

@@ -60,6 +60,11 @@ SPELLINGS = {
         "mask": f"""{CUT}  shown = Greater(mask, floor)  cut = Slice(shown, i0, end, last)
             bias = Where(cut, zero, lowest)  masked = Add(bias, scores)""",
     },
+    "filled": {"mask": "hidden = Less(mask, floor)  masked = Where(hidden, lowest, scores)"},
+    "bias and mask": {
+        "mask": """shown = Greater(mask, floor)  padding = Where(shown, zero, lowest)
+            biased = Add(scores, slopes)  masked = Add(padding, biased)""",
+    },
     "capped": {
         "scores": "s = MatMul(q, kt)  a = Div(s, cap)  b = Tanh(a)  scores = Mul(b, cap)",
     },
@@ -83,6 +88,7 @@ def layer_model(spelling, **changes):
         last=[-1],
         minus2=-2,
         lowest=LOWEST,
+        slopes=random(6, 1, 1),
     )
 
 
@@ -140,6 +146,82 @@ def test_lookalikes_keep_their_meaning(changes):
     got, kinds = run_guarded(compile_model(model), feed)
     assert_close(got, run_onnxruntime(model, feed))
     assert "attention" in kinds
+
+
+TERMS = {
+    "bias": "Add({}, bias)",
+    "other bias": "Add(other, {})",
+    "padding": "Add({}, padding)",
+    "kept": "Where(shown, {}, lowest)",
+    "filled": "Where(hidden, nothing, {})",
+    "dimmed": "Where(shown, {}, mild)",
+}
+
+
+def two_layers(terms):
+    """The bias has its heads innermost, as a table of relative positions gives it."""
+    lines = []
+    for x, y in ("q", "z"), ("z", "y"):
+        lines.append(f"{y}0 = MatMul({x}, k)")
+        lines += [f"{y}{i + 1} = " + TERMS[term].format(f"{y}{i}") for i, term in enumerate(terms)]
+        lines.append(f"{y}p = Softmax({y}{len(terms)})  {y} = MatMul({y}p, v)")
+    text = f"""g (float[2,3,Q,8] q, float[2,3,8,K] k, float[2,3,K,8] v, float[Q,K,3] table,
+        float[Q,K] other, bool[Q,K] shown, bool[K] hidden, float[2,1,1,K] ones)
+        => (float[2,3,Q,8] y) {{
+        bias = Transpose <perm = [2,0,1]> (table)
+        gaps = Sub(one, ones)  padding = Mul(gaps, lowest)
+        {" ".join(lines)} }}"""
+    return parse_model(text, lowest=LOWEST, nothing=F(-np.inf), mild=F(-3), one=F(1))
+
+
+def two_layers_feed(queries, keys):
+    feed = {"q": random(2, 3, queries, 8), "k": random(2, 3, 8, keys), "v": random(2, 3, keys, 8)}
+    feed |= {"table": random(queries, keys, 3), "other": random(queries, keys)}
+    feed |= {"shown": random(queries, keys, seed=1) > 0, "hidden": np.arange(keys) % 3 == 1}
+    feed["shown"][:, 0] = True
+    return feed | {"ones": (np.arange(keys) < [[[[keys]]], [[[keys // 2]]]]).astype(F)}
+
+
+@pytest.mark.parametrize(
+    ("terms", "is_found"),
+    [
+        (["bias", "padding"], True),
+        (["kept", "padding"], True),
+        (["bias", "filled", "padding"], True),
+        (["bias", "other bias"], False),
+        (["kept", "bias"], False),
+        (["dimmed"], False),
+    ],
+)
+def test_biases_and_masks_become_one_for_all_layers(terms, is_found):
+    model = two_layers(terms)
+    program = compile_model(model)
+    for sizes in [(3, 5), (20, 70)]:
+        feed = two_layers_feed(*sizes)
+        got, kinds = run_guarded(program, feed)
+        assert_close(got, run_onnxruntime(model, feed))
+        assert kinds.count("attention") == 2 * is_found
+        assert not is_found or kinds[kinds.index("attention") + 1] == "attention"
+
+
+@pytest.mark.parametrize("queries", [2, 20])
+def test_a_score_that_is_replaced_counts_for_nothing(queries):
+    model, feed = two_layers(["kept"]), two_layers_feed(queries, 40)
+    feed["k"][..., 7], feed["shown"][:, 7], feed["shown"][1] = np.nan, False, False
+    got, kinds = run_guarded(compile_model(model), feed)
+    assert "attention" in kinds and np.isfinite(got).all()
+    assert_close(got, run_onnxruntime(model, feed))
+
+
+def test_heads_of_a_size_that_is_worked_out_are_still_a_view():
+    text = """g (float[B,S,32] x, float[B,T] like) => (float[B,T,2,8] y) {
+        half, rest = Split <axis = 2, num_outputs = 2> (x)
+        lead = Shape(like)  size = Concat <axis = 0> (lead, heads)
+        apart = Reshape(half, size)  y = Neg(apart) }"""
+    feed = {"x": random(2, 5, 32), "like": random(2, 5)}
+    (y,), kinds = run_guarded(compile_model(parse_model(text, heads=[-1, 8])), feed)
+    assert_close(y, -feed["x"][..., :16].reshape(2, 5, 2, 8))
+    assert kinds == ["elementwise"]
 
 
 def paged_program(draft, layer):

@@ -3,13 +3,15 @@
 Shapes are not known yet, so the call keeps the parts that it stands for, and planning verifies.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
 
 from calrt_async.compiler.attention_ops import Attend, Attention, Factor, Route
 from calrt_async.compiler.draft import Call, Editor, Watch
+from calrt_async.compiler.passes import attention_masks
+from calrt_async.compiler.passes.attention_masks import Term
 from calrt_async.compiler.passes.attention_operands import Operands, Path
 from calrt_async.compiler.passes.operands import either_way, number
 from calrt_async.core.dtypes import FLOAT32, HALVES, INT64
@@ -85,17 +87,26 @@ def recognise(edit: Editor, call: Call) -> str | None:
     softmax = match.take(weights, Softmax, uses=2 if where else 1)
     if softmax is None or not isinstance(softmax.op, Softmax):
         return None
-    masked = match.unrounded(softmax.inputs[0])
-    add = match.take(masked, Add)
-    for scores, mask in either_way(add) if add else [(masked, "")]:
-        attempt = attrs.evolve(match, calls=list(match.calls), factors=[])
+    for attempt, scores, terms in _unmasked(match, match.unrounded(softmax.inputs[0]), []):
         if product := attempt.product(scores):
             q, k = (attempt.unscaled(name) for name in product.inputs)
             if edit.scope.is_fixed(k) or edit.scope.is_fixed(v):  # better packed once, as weights
                 return None
             attend = Attend(scale=1.0, zero_nan_rows=bool(where))
-            return _emit(attempt, softmax.op, attend, q, Operands(edit, k, v, mask))
+            operands = Operands(edit, k, v, attention_masks.as_one(edit, terms))
+            return _emit(attempt, softmax.op, attend, q, operands)
     return None
+
+
+def _unmasked(
+    match: _Match, name: str, terms: list[Term]
+) -> Iterator[tuple[_Match, str, list[Term]]]:
+    """Each value from which masks and biases may lead to `name`, with those in their order."""
+    yield attrs.evolve(match, calls=list(match.calls), factors=[]), name, terms
+    if call := match.edit.made_by(name, Add, Where, uses=1):
+        for scores, term in attention_masks.readings(match.edit, call, terms):
+            earlier = attrs.evolve(match, calls=[*match.calls, call])
+            yield from _unmasked(earlier, scores, [term, *terms])
 
 
 def _emit(match: _Match, softmax: Softmax, attend: Attend, q: str, operands: Operands) -> str:

@@ -6,6 +6,7 @@ import attrs
 import numpy as np
 
 from calrt_async.compiler import internal_ops as internal
+from calrt_async.compiler.attention_ops import InLines
 from calrt_async.compiler.row_independence.facts import BatchAxis, NodeFacts
 from calrt_async.compiler.row_independence.rules import RULES, Rule, along, with_batch_axes
 from calrt_async.core.tensors import TensorType
@@ -33,7 +34,7 @@ def _recurrent(node: NodeFacts) -> BatchAxis | Sequence[BatchAxis | None]:
 
 _POINTWISE = (
     Pointwise, internal.Affine, internal.Quotient, internal.Centre, internal.Encode, internal.Whole,
-    internal.Total,
+    internal.Total, InLines,
 )  # fmt: skip
 
 INTERNAL_RULES: dict[type[Operator], Rule] = dict.fromkeys(_POINTWISE, RULES["Add"]) | {

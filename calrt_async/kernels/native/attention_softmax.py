@@ -54,6 +54,11 @@ def _capped(a: Any, score: Value) -> Value:
     return emit.rounded("fmul", cap, functions.tanh(score / cap))
 
 
+def _masked(score: Value, term: Value) -> Value:
+    """A term that hides a key takes the place of its score, whatever that is."""
+    return select(term <= LOWEST, term, score + term)
+
+
 def _ending(a: Any, highest: Value, total: Value, sink: Value, has_keys: Value) -> tuple[Any, Any]:
     """What sums are to be multiplied by, and where zeros take their place."""
     top = at_least(highest, sink)
@@ -133,12 +138,12 @@ class ManyColumns:
         line = columns.mask(emit.constant(0)) + 4 * block.first
         for key in loop(select(block.is_masked & columns.share_a_mask, block.size, 0)):
             term = emit.splat(load(line + 4 * key, kind=emit.F32))
-            store(scores + key * LINE, load(scores + key * LINE) + term)
+            store(scores + key * LINE, _masked(load(scores + key * LINE), term))
         for key in loop(select(block.is_masked & ~columns.share_a_mask, block.size, 0), step=LANES):
             lanes, offset = emit.first_lanes(block.size - key), 4 * (block.first + key)
             rows = [load(columns.mask(at // 4 + i) + offset, lanes) for i in range(LANES)]
             for i, row in enumerate(emit.transpose(rows)):
-                store(scores + (key + i) * LINE, load(scores + (key + i) * LINE) + row)
+                store(scores + (key + i) * LINE, _masked(load(scores + (key + i) * LINE), row))
         end = block.first + block.size
         with when((block.first < columns.common_first) | (end > columns.common_end)):
             firsts, ends = (load(table + at, kind=INTS) for table in (columns.firsts, columns.ends))
@@ -246,7 +251,8 @@ class FewColumns:
                 score.value = _capped(a, score.value)
             seen = emit.first_lanes(end - key) & ~emit.first_lanes(first - key)
             with when(block.is_masked):
-                score.value += load(columns.mask(column) + 4 * (block.first + key), seen)
+                term = load(columns.mask(column) + 4 * (block.first + key), seen)
+                score.value = _masked(score.value, term)
             score.value = select(seen, score.value, -math.inf)
             store(scores + 4 * key, score.value)
             top.value = at_least(top.value, score.value)

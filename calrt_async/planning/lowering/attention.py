@@ -7,7 +7,7 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from calrt_async.compiler.attention_ops import Append, Attend, AttendPages, Factor
+from calrt_async.compiler.attention_ops import Append, Attend, AttendPages, Factor, InLines
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.open_sizes import deferred, same
 from calrt_async.core.tape import later, pinned
@@ -129,6 +129,11 @@ def _in_lines(mask: View, keys: int) -> View:
     mask = mask.broadcast((*mask.shape[:-1], keys))
     pairs = zip(mask.shape[:-1], mask.strides, strict=False)
     return mask.view((*[1 if same(stride, 0) else n for n, stride in pairs], keys), mask.strides)
+
+
+@lowers(InLines)
+def _lined_up(builder: Builder, _op: InLines, result: TensorType, x: View) -> View:
+    return packed_along(builder, x.stored(), -1).broadcast(result.shape) if x.rank else x
 
 
 class _Cut(NamedTuple):
