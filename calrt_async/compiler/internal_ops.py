@@ -22,6 +22,7 @@ from calrt_async.ops.checks import (
 from calrt_async.ops.conv import Convolution, ConvTranspose
 from calrt_async.ops.detection import require_boxes
 from calrt_async.ops.matmul import product_shape
+from calrt_async.ops.pooling import AveragePool
 from calrt_async.ops.recurrent import Recurrent
 
 UINT8, INT8, INT32 = np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int32)
@@ -68,6 +69,14 @@ class Encode(KernelOnly):
 
 
 @attrs.frozen
+class Snap(Encode):
+    """`Encode`, then `Centre` with the same zero point."""
+
+    def infer_types(self, x: TensorType, zero: TensorType) -> tuple[TensorType, ...]:
+        return (TensorType(FLOAT32, broadcast(x.shape, zero.shape)),)
+
+
+@attrs.frozen
 class Whole(KernelOnly):
     """Floats that are known to be whole and in range, as integers."""
 
@@ -85,15 +94,19 @@ class PackedProduct(KernelOnly):
     format: WeightFormat = FLOATS
 
     def check(self, x: TensorType, _weights: TensorType, *zeros: TensorType | None) -> None:
-        require_dtype(x, (self.format.operand,))
+        require_dtype(x, (self.operand,))
         if zeros and zeros[0] is not None:
-            require_dtype(zeros[0], (UINT8,))
+            require_dtype(zeros[0], (self.operand,))
             require_shape(zeros[0], (1,) * zeros[0].rank, "the zero point")
 
     @property
     def column_axis(self) -> int:
         """Of the result, from the back."""
         raise NotImplementedError
+
+    @property
+    def operand(self) -> np.dtype:
+        return self.format.operand
 
     @property
     def result(self) -> np.dtype:
@@ -132,6 +145,12 @@ class PackedConv(PackedProduct):
     method: Literal["gemm", "depthwise", "winograd"] = "gemm"
     patch: int = 0
     """Outputs along each side of a Winograd patch."""
+    codes: np.dtype | None = None
+    """The type of a depthwise one's pixels, if they are bytes. Its sums are floats all the same."""
+
+    @property
+    def operand(self) -> np.dtype:
+        return self.format.operand if self.codes is None else self.codes
 
     @property
     def column_axis(self) -> int:
@@ -140,6 +159,17 @@ class PackedConv(PackedProduct):
     def infer_types(self, x: TensorType, *_: Any) -> tuple[TensorType, ...]:
         window = self.conv.window(x, TensorType(x.dtype, self.weight_shape))
         return (TensorType(self.result, (x.shape[0], self.weight_shape[0], *window.output)),)
+
+
+@attrs.frozen
+class MeanOfCodes(KernelOnly):
+    """An average pooling of codes less their zero point, which is the second input."""
+
+    pool: AveragePool
+
+    def infer_types(self, x: TensorType, _zero: TensorType) -> tuple[TensorType, ...]:
+        self.pool.check(pixels := TensorType(FLOAT32, x.shape))
+        return self.pool.infer_types(pixels)
 
 
 def tap_length(op: Convolution, weight_shape: Shape) -> int:
@@ -222,3 +252,5 @@ class Fused(KernelOnly):
     result: np.dtype
     producer: Operator | None = None
     arity: int = 0
+    at: int = 0
+    """Which operand the producer gives. Sums are always the first."""

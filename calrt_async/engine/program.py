@@ -136,8 +136,7 @@ class Program:
         self.draft, self.staged = draft, staged
         self.inputs, self.outputs = draft.graph.inputs, draft.graph.outputs
         self._planners = {
-            s: Planner(s, self.constants, self._kernels, [*map(draft.scope.shape, s.inputs)])
-            for s in staged.segments()
+            s: Planner(s, draft.scope, self.constants, self._kernels) for s in staged.segments()
         }
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._plan_bytes = 0

@@ -64,6 +64,7 @@ class GemmRecord(NamedTuple):
     """Taps whose weights fit in the cache together."""
     blocks: int
     """In a panel of `b`."""
+    first_row: int
     rows: int
     columns: int
     row_block: int
@@ -119,7 +120,7 @@ class SlideRecord(NamedTuple):
     weights: int
     """`[kernel depth, height, width, padded channels]`, for a depthwise convolution."""
     padding: int
-    """A pixel that stands for those outside the image."""
+    """The address of the value that stands for all those outside the image."""
     height: int
     width: int
     channels: int
@@ -134,8 +135,12 @@ class SlideRecord(NamedTuple):
     pad_left: int
     out_height: int
     out_width: int
+    first_row: int
     out_rows: int
     tasks: int
+    wrap_row: int
+    wrap_bytes: int
+    """Rows of the image from this one on lie that much earlier, as in a ring."""
     depth: int
     """This and the rest are of a volume's first axis. An image has one plane."""
     plane_stride: int
@@ -157,6 +162,19 @@ class QuantizeRecord(NamedTuple):
     codes: int
     scale: int
     zero: int
+
+
+class ChainRecord(NamedTuple):
+    """Followed by whole steps: a sliding window, and a convolution before it, after it, or both."""
+
+    words: int
+    """Of those steps."""
+    tasks: int
+    turn_rows: int
+    """Of the window's output, which are made at once. With 0, each step is a wave of its own."""
+    ring_rows: int
+    """Of the window's input, which are kept. It is 0 if no convolution makes them."""
+    has_after: int
 
 
 class AttentionRecord(NamedTuple):
@@ -344,7 +362,8 @@ ACTIVATIONS = (
 
 RECURRENT_ROWS, RECURRENT_UNITS = 96, 2048  # at most in a task, whose sums must fit in scratch
 
-SLIDE_CHANNELS = 1 << 16  # at most, since a block of pixels must fit in a thread's scratch memory
+CHAIN_BYTES = 2 << 20
+"""At the end of the scratch memory, for the rows that pass between the steps of a chain."""
 
 SLIDE_PIXELS = 8
 """Output pixels that a sliding window sums at once."""

@@ -19,6 +19,9 @@ from calrt_async.planning.strides import Order, View, dense_strides
 FIRST_SLOT = LITERALS + 1
 """In a fragment, regions from here stand for the call's inputs and then its own buffers."""
 
+Room = Callable[[np.dtype, Shape, Order], View | None]
+"""Offers part of a larger buffer for such a result, with evenly spaced rows in this order."""
+
 
 def slot_and_offset(x: View) -> tuple[int, int]:
     """A value outside the fragment's slots has a negative one, and its address as the offset."""
@@ -68,6 +71,21 @@ class Builder:
         address = table.region_address(self._first_buffer + len(self.sizes))
         self.sizes.append(math.prod(shape) * dtype.itemsize + slack)
         return View(dtype, shape, None, dense_strides(shape, dtype.itemsize, order), address)
+
+    def result(self, dtype: np.dtype, shape: Shape, order: Order, room: Room | None) -> View:
+        """Where the last step of a call is to write: in the room, if it fits there."""
+        return (room and room(dtype, shape, order)) or self.empty(dtype, shape, order)
+
+    def shrink(self, x: View, nbytes: int) -> None:
+        """Give the new buffer `x` another size."""
+        self.sizes[slot_and_offset(x)[0] + FIRST_SLOT - self._first_buffer] = nbytes
+
+    def take_back(self, count: int) -> tuple[list[Step], list[int]]:
+        """Remove the last steps, and give them with their words."""
+        steps = self.steps[-count:]
+        words = self.words[-sum([step.words for step in steps]) :]
+        del self.steps[-count:], self.words[-len(words) :]
+        return steps, words
 
     def constant(self, array: np.ndarray) -> View:
         return self.placed(View(array.dtype, array.shape, array))

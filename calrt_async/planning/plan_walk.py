@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from calrt_async.compiler.draft import Call
+from calrt_async.compiler.draft import Call, Scope
 from calrt_async.compiler.failures import Blame
 from calrt_async.compiler.internal_ops import Fused, KernelOnly
 from calrt_async.compiler.stages import Segment
@@ -32,11 +32,13 @@ from calrt_async.ops.control import NoPlan
 from calrt_async.ops.registry import is_built_in
 from calrt_async.planning.builder import FIRST_SLOT, Builder, slot_and_offset
 from calrt_async.planning.flow import Value, plan_flow
+from calrt_async.planning.grouping import grouped
 from calrt_async.planning.kernel_set import KernelSet
 from calrt_async.planning.linker import Fragment, Linker
 from calrt_async.planning.lowering.calls import lower_call
 from calrt_async.planning.lowering.control import window
 from calrt_async.planning.lowering.copies import copied
+from calrt_async.planning.lowering.lookup import Grouped
 from calrt_async.planning.open_arrays import OpenArray, split
 from calrt_async.planning.plan import FIRST_INPUT, IMMEDIATE_SIZE, NO_PLAN, WEIGHTS
 from calrt_async.planning.strides import View, dense_strides
@@ -66,9 +68,10 @@ class Groundwork:
     """What all the walks through one segment share."""
 
     def __init__(
-        self, segment: Segment, constants: Mapping[str, Weight], kernels: KernelSet
+        self, segment: Segment, scope: Scope, constants: Mapping[str, Weight], kernels: KernelSet
     ) -> None:
         self.segment, self.kernels, self.shared = segment, kernels, Layouts()
+        self.calls = grouped(segment, scope)
         self.layouts: dict[str, View | None] = {"": None}
         self.addresses: dict[str, int] = {}
         for name in {name for call in segment.calls for name in call.reads} & constants.keys():
@@ -80,7 +83,7 @@ class Groundwork:
             self.addresses[name + _STORED] = self.addresses[name]
         self.prepared: dict[Call, tuple[int, Callable[..., Any]]] = {}
         """A number that is equal for calls that surely behave alike, and a picker of the inputs."""
-        self._prepare(segment.calls, {})
+        self._prepare(self.calls, {})
 
     def _prepare(self, calls: Sequence[Call], kinds: dict[Hashable, int]) -> None:
         for call in calls:
@@ -89,8 +92,14 @@ class Groundwork:
             needed = not self.segment.needed.isdisjoint(call.outputs)
             key = None if call.bodies else (_fingerprint(call.op), needed)
             names = call.inputs
-            if type(call.op) is Fused:  # It needs no values, and layers differ in their scales.
-                names = [n + _STORED if n + _STORED in self.layouts else n for n in names]
+            if type(call.op) is Fused or isinstance(call.op, Grouped):
+                # These need few values, and layers differ in their scales.
+                names = [
+                    n + _STORED
+                    if n + _STORED in self.layouts and n not in self.segment.needed
+                    else n
+                    for n in names
+                ]
             self.prepared[call] = kinds.setdefault(key, len(kinds)), picker(*names)
 
 
@@ -112,7 +121,7 @@ class PlanWalk(Walk):
             self.known[name] = self.shared.dense(x.dtype, x.shape, x.value)
             self.addresses[name] = region_address(FIRST_INPUT + index)
         try:
-            self.run(segment.calls)
+            self.run(self._ground.calls)
         except NoPlan:
             return NO_PLAN
         return self._finish(segment)
@@ -139,7 +148,7 @@ class PlanWalk(Walk):
             lowering = partial(lower_call, op=call.op, always=needed)
             fragment = self._fragments[key] = self._build(inputs, lowering, invariant)
         if fragment.places:
-            if fragment.sizes:
+            if fragment.sizes or fragment.steps:
                 slots = self.linker.add(fragment, call.node, slots)
             for name, (slot, offset) in zip(call.outputs, fragment.places):  # noqa: B905
                 if name:

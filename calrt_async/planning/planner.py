@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from calrt_async.compiler.draft import Scope
 from calrt_async.compiler.failures import Blame
 from calrt_async.compiler.stages import Segment
 from calrt_async.compiler.weights import Weight
 from calrt_async.core.collector import collecting_seldom
 from calrt_async.core.open_sizes import open_size
 from calrt_async.core.tape import Later, Replay, Tape
-from calrt_async.core.tensors import Dimension, TensorType
+from calrt_async.core.tensors import TensorType
 from calrt_async.errors import InputError, Interrupted
 from calrt_async.planning.kernel_set import KernelSet
 from calrt_async.planning.open_arrays import MAX_ITEMS, OpenArray, array_of
@@ -38,14 +39,13 @@ Pattern = tuple[tuple[np.dtype, tuple[int, ...], Hashable], ...]
 
 class Planner:
     def __init__(
-        self,
-        segment: Segment,
-        constants: Mapping[str, Weight],
-        kernels: KernelSet,
-        declared: Sequence[Sequence[Dimension] | None],
+        self, segment: Segment, scope: Scope, constants: Mapping[str, Weight], kernels: KernelSet
     ) -> None:
-        """`declared` has the inputs' shapes, which only tell which sizes are worth leaving open."""
-        self._ground, self._keyed = Groundwork(segment, constants, kernels), set(segment.keyed)
+        self._ground, self._keyed = (
+            Groundwork(segment, scope, constants, kernels),
+            set(segment.keyed),
+        )
+        declared = map(scope.shape, segment.inputs)  # They tell which sizes are worth leaving open.
         self._fixed_axes = [
             {axis for axis, n in enumerate(shape or ()) if isinstance(n, int)} for shape in declared
         ]

@@ -7,6 +7,7 @@ An open size counts as more than 1 here, and as unlike any other. At worst that 
 """
 
 from collections.abc import Sequence
+from itertools import chain
 
 import attrs
 
@@ -16,6 +17,8 @@ from calrt_async.core.tensors import Shape, TensorType
 Strides = tuple[int, ...]
 Order = Sequence[int]
 """Axes from the slowest in memory to the fastest."""
+
+_SHORT = 8
 
 
 @attrs.define(eq=False)
@@ -71,6 +74,11 @@ class View(TensorType):
             strides.append(stride)
             stride *= extent
         return self.view(shape, tuple(strides[::-1]))
+
+    def split(self, parts: Sequence[Shape]) -> "View":
+        """Each axis as several, whose sizes multiply to its own."""
+        strides = [dense_strides(own, step) for own, step in zip(parts, self.strides, strict=True)]
+        return self.view(tuple(chain(*parts)), tuple(chain(*strides)))
 
     def stored(self) -> "View":
         """Without the repeats of a broadcast."""
@@ -135,3 +143,15 @@ def coalesce(
             for old, new in pairs:
                 new.append(old[axis])
     return extents, merged
+
+
+def lengthen_rows(extents: list[int], strides: list[list[int]]) -> None:
+    """Put a short last axis but one further out, where the order of the walk makes no difference.
+
+    A block function takes the last two axes, and would otherwise be called for next to nothing.
+    """
+    if len(extents) < 3 or not isinstance(rows := extents[-2], int) or rows > _SHORT:
+        return
+    if not isinstance(extents[-3], int) or extents[-3] > rows:
+        for axes in (extents, *strides):
+            axes[-3], axes[-2] = axes[-2], axes[-3]

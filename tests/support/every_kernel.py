@@ -32,7 +32,12 @@ def formulas():
     takes = logic | {"where": ["bool", "float32", "float32"], "float": ["int32"]}
     divisions = dict.fromkeys(("quotient", "remainder", "modulo"), "int64")
     takes |= {name: [dtype] * 2 for name, dtype in divisions.items()}
-    gives = divisions | {"double": "float64", "int32": "int32", "int64": "int64"}
+    gives = divisions | {
+        "double": "float64",
+        "int32": "int32",
+        "int64": "int64",
+        "low_bits": "int32",
+    }
     tests = {*logic, "less", "less_equal", "equal", "is_nan"}
     for name, function in OPERATIONS.items():
         dtypes = takes.get(name, ["float32"] * len(inspect.signature(function).parameters))
@@ -60,6 +65,7 @@ def variants():
         "attention_product.product": [()],
         "attention_stream.stream": [()],
         "cells.activate": [()],
+        "chain.chain": [()],
         "control.copy_at": [()],
         "cumulative.accumulate": [("add", "float32"), ("mul", "int64")],
         "detection.suppress": [()],
@@ -104,9 +110,9 @@ def variants():
         "selection.top": [("float32",), ("int64",), ("float16",)],
         "spin.count_down": [()],
         "slide.slide": [
-            ("weighted", "float32", 3, 1, 1, False),
-            ("max", "uint8", 2, 2, 1, True),
-            ("sum", "int8", 1, 1, 2, False),
+            ("weighted", "float32", 3, 1, 1),
+            ("max", "uint8", 2, 2, 1),
+            ("sum", "int8", 1, 1, 2),
         ],
         "sweep.sweep": [()],
         "tile.tile": [(arithmetic,) for arithmetic in arithmetics],

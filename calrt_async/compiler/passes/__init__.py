@@ -19,6 +19,7 @@ from calrt_async.compiler.passes import (
     packing,
     patterns,
     quantized,
+    requantization,
     rotary,
 )
 
@@ -52,7 +53,10 @@ def optimise(draft: Draft, disable: Collection[str]) -> None:
         ("", classic.spell_out),
         ("halves", halves.Widener(halves.find_rounded(draft), packs="pack" not in disable)),
         ("", attention_operators.take_apart),
+        ("integers", requantization.prefer_unsigned),
         ("integers", quantized.use_integer_products),
+        ("integers", requantization.join_codes),
+        ("integers", requantization.skip_round_trip),
         ("pack", matrices.multiply_blocks),
         ("fold", cleanup.fold),
         ("integers", quantized.decompose),
@@ -66,6 +70,7 @@ def optimise(draft: Draft, disable: Collection[str]) -> None:
     if "fuse" not in disable:
         joining.join_products(draft)
     apply(
+        ("integers", requantization.combine_scales),
         ("fuse", quantized.fuse_integer_bias),
         ("fuse", divisions.multiply_instead),
         ("hoist", hoisting.hoist),

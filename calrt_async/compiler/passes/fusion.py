@@ -9,7 +9,7 @@ import numpy as np
 from calrt_async.compiler import formulas
 from calrt_async.compiler.draft import Call, Draft, Scope
 from calrt_async.compiler.formulas import Composer, Symbol
-from calrt_async.compiler.internal_ops import Fused, PackedProduct
+from calrt_async.compiler.internal_ops import Encode, Fused, PackedProduct
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.kernels.formula import MAX_OPERANDS, Role
 from calrt_async.ops.activations import Clip
@@ -87,6 +87,8 @@ def _is_producer(scope: Scope, call: Call) -> bool:
 
 def _can_join(scope: Scope, call: Call, group: _Group) -> bool:
     """Not if the group is full, nor if it would repeat the call's work along a broadcast axis."""
+    if type(call.op) is Encode:  # Codes are the cheapest form in which a value can wait.
+        return False
     if len(group.members) >= _MAX_CALLS or group.reads + len(call.inputs) >= MAX_OPERANDS:
         return False
     own, whole = scope.shape(call.outputs[0]), scope.shape(group.root.outputs[0])

@@ -9,11 +9,12 @@ from typing import Any
 import attrs
 import numpy as np
 
-from calrt_async.compiler.draft import Call, Editor, Packed
+from calrt_async.compiler.draft import Call, Editor, Packed, Scope
 from calrt_async.compiler.internal_ops import (
     INT8,
     INT32,
     UINT8,
+    Affine,
     Centre,
     Interleave,
     PackedConv,
@@ -23,11 +24,11 @@ from calrt_async.compiler.internal_ops import (
     tap_length,
 )
 from calrt_async.compiler.passes import matrices
-from calrt_async.core.dtypes import FLOAT32
+from calrt_async.core.dtypes import FLOAT32, ONNX_NUMBERS
 from calrt_async.core.tensors import TensorInfo
 from calrt_async.kernels import packing
-from calrt_async.kernels.records import SLIDE_CHANNELS
 from calrt_async.kernels.target import target
+from calrt_async.ops.cast import Cast
 from calrt_async.ops.conv import Conv, Convolution, ConvTranspose
 from calrt_async.ops.elementwise import Add
 from calrt_async.ops.matmul import MatMul
@@ -71,8 +72,7 @@ class Packer:
 
 def _is_depthwise(op: Convolution, w: np.ndarray) -> bool:
     """With more filters to a channel, a product's tiles are full enough."""
-    fits = len(w) <= min(_MOST_FILTERS_A_CHANNEL * op.group, SLIDE_CHANNELS)
-    return op.group > 1 and w.shape[1] == 1 and fits
+    return op.group > 1 and w.shape[1] == 1 and len(w) <= _MOST_FILTERS_A_CHANNEL * op.group
 
 
 def _winograd_patch(op: Conv, w: np.ndarray, result: Sequence[Any] | None) -> int:
@@ -101,12 +101,31 @@ def _conv(edit: Editor, op: Convolution, x: str, key: Any, w: np.ndarray, patch:
         weights = scope.derive((key, "winograd", patch), lambda: packed)
         return edit.emit(packed_conv(method="winograd", patch=patch), x, weights, dtype=FLOAT32)
     if _is_depthwise(op, w):
-        taps = w.reshape(len(w), -1).T
-        weights = scope.derive((key, "taps"), lambda: np.pad(taps, ((0, 0), (0, columns - len(w)))))
-        return edit.emit(packed_conv(method="depthwise"), x, weights, dtype=FLOAT32)
+        return edit.emit(packed_conv(method="depthwise"), x, _taps(scope, key, w), dtype=FLOAT32)
     format = matrices.float_format(w, op.group)
     weights = matrices.panels(scope, key, np.moveaxis(w, 1, -1), op.group, format)
     return edit.emit(packed_conv(format=format), x, weights, dtype=FLOAT32)
+
+
+def _taps(scope: Scope, key: Any, w: np.ndarray) -> str:
+    widths = (0, 0), (0, target().padded(len(w)) - len(w))
+    return scope.derive((key, "taps"), lambda: np.pad(w.reshape(len(w), -1).T, widths))
+
+
+def _depthwise_on_codes(
+    edit: Editor, op: Convolution, x: str, zero: str, key: Any, w: np.ndarray
+) -> str:
+    """The kernel reads the codes as they are, so their zero point's share comes off afterwards."""
+    scope = edit.scope
+    packed = PackedConv(conv=op, weight_shape=w.shape, method="depthwise", codes=scope.dtype(x))
+    sums = edit.emit(packed, x, _taps(scope, key, w), zero, dtype=FLOAT32)
+    shares = -w.sum(tuple(range(1, w.ndim))).reshape(-1, *[1] * (w.ndim - 2))
+    if zero in scope.constants:
+        y = edit.emit(Add(), sums, scope.constant(shares * scope.scalar(zero)), dtype=FLOAT32)
+    else:
+        zero = edit.emit(Cast(to=ONNX_NUMBERS[FLOAT32]), zero, dtype=FLOAT32, like=zero)
+        y = edit.emit(Affine(), zero, scope.constant(shares), sums, dtype=FLOAT32)
+    return edit.emit(Whole(INT32), y)
 
 
 def _transposed_conv(
@@ -174,8 +193,7 @@ def _integer_product(
 
     if is_conv and _is_depthwise(op, w) and math.prod(w.shape[2:]) <= 256:  # exact in float32
         centred = (w - zeros.reshape(-1, *[1] * (w.ndim - 1))).astype(FLOAT32)
-        pixels = edit.emit(Centre(), x, x_zero, dtype=FLOAT32, like=x)
-        return edit.emit(Whole(INT32), _conv(edit, op, pixels, (name, w_zero), centred))
+        return _depthwise_on_codes(edit, op, x, x_zero, (name, w_zero), centred)
 
     if dtype == INT8:  # the tile takes unsigned codes and signed weights
         x, x_zero = (_unsigned(edit, value) for value in (x, x_zero))

@@ -1,6 +1,7 @@
 """Brings the QDQ, QLinear and dynamic forms of quantization to integer products and formulas."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 import attrs
@@ -13,6 +14,7 @@ from calrt_async.compiler.internal_ops import (
     Affine,
     Centre,
     Encode,
+    MeanOfCodes,
     PackedConv,
     PackedMatMul,
     Total,
@@ -27,10 +29,11 @@ from calrt_async.ops.base import Operator
 from calrt_async.ops.cast import Cast
 from calrt_async.ops.conv import Conv, Convolution
 from calrt_async.ops.matmul import Gemm, MatMul
-from calrt_async.ops.pooling import MaxPool
+from calrt_async.ops.pooling import AveragePool, MaxPool
 
 BYTES = (UINT8, INT8)
 _DEEPEST_SUM = 2**31 // 255**2  # more terms could wrap around in int32, as floats would not
+_WIDEST_POOL = 2**24 // 255  # so that a sum of codes is exact in float32
 
 
 class Codes(NamedTuple):
@@ -47,7 +50,7 @@ def use_integer_products(edit: Editor, call: Call) -> str | None:
         return _from_qlinear(edit, call)
     if _is_to_float(op):
         return _from_cast_product(edit, call.inputs[0])
-    if type(op) not in (Conv, MatMul, Gemm, MaxPool):
+    if type(op) not in (Conv, MatMul, Gemm, MaxPool, AveragePool):
         return None
     x_call = edit.made_by(call.inputs[0], q.DequantizeLinear)
     if x_call is None or not _is_per_tensor(scope, x := _codes(x_call)):
@@ -58,6 +61,13 @@ def use_integer_products(edit: Editor, call: Call) -> str | None:
         if len(call.outputs) > 1 or not (scope.scalar(x.scale) or 0) > 0:
             return None
         return edit.emit(x_call.op, edit.emit(op, x.codes, dtype=scope.dtype(x.codes)), *x[1:])
+    if type(op) is AveragePool:
+        zero = x.zero or scope.constant(0, scope.dtype(x.codes))
+        if len(op.kernel_shape) > 3 or not 0 < prod(op.kernel_shape) <= _WIDEST_POOL:
+            return None
+        if not scope.has_dtype(zero, *BYTES) or scope.dtype(zero) != scope.dtype(x.codes):
+            return None
+        return edit.emit(math.Mul(), edit.emit(MeanOfCodes(op), x.codes, zero), x.scale)
 
     w_call = edit.made_by(call.inputs[1], q.DequantizeLinear)
     if w_call is None or not isinstance(w_call.op, q.DequantizeLinear) or w_call.op.block_size:

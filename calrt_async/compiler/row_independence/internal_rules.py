@@ -34,13 +34,14 @@ def _recurrent(node: NodeFacts) -> BatchAxis | Sequence[BatchAxis | None]:
 
 _POINTWISE = (
     Pointwise, internal.Affine, internal.Quotient, internal.Centre, internal.Encode, internal.Whole,
-    internal.Total, InLines,
+    internal.Total, internal.Snap, InLines,
 )  # fmt: skip
 
 INTERNAL_RULES: dict[type[Operator], Rule] = dict.fromkeys(_POINTWISE, RULES["Add"]) | {
     internal.PackedMatMul: along(lambda op, node: [-1]),
     internal.PackedGather: along(lambda op, node: ()),
     internal.PackedConv: RULES["Conv"],
+    internal.MeanOfCodes: RULES["Conv"],
     internal.Interleave: _rows_first,
     internal.PackedRecurrent: _recurrent,
 }

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
-from calrt_async.kernels.formula import Formula, Role
+from calrt_async.kernels.formula import ROUNDER, Formula, Role
 from calrt_async.kernels.native import doubles, emit, functions
 from calrt_async.kernels.native.doubles import DOUBLES, LONGS
 from calrt_async.kernels.native.emit import FLOATS, INTS, LANES, Value
@@ -28,6 +29,8 @@ ITEM_BYTES = {
     "float32": 4, "float16": 2, "bfloat16": 2, "int64": 8, "int32": 4, "int8": 1, "uint8": 1,
     "bool": 1, "float64": 8,
 }  # fmt: skip
+_ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
+_TALLEST = 96  # rows of sums that are finished a vector at a time, and so should stay in L1
 _HALVES = ir.VectorType(emit.F16, LANES)
 
 
@@ -112,6 +115,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "floor": partial(functions.builtin, "floor"),
     "ceil": partial(functions.builtin, "ceil"),
     "round": partial(functions.builtin, "rint"),
+    "low_bits": lambda x: x.convert("bitcast", INTS) - _ROUNDER_BITS,
     "float": to_float,
     "double": lambda x: to_float(x, DOUBLES),
     "int32": partial(_to_integer, INTS),
@@ -165,51 +169,63 @@ def formula(terms: Formula, operands: tuple[tuple[str, Role], ...], result: str)
     divides = bool(terms) and terms[0].operation in ("quotient", "remainder", "modulo")
 
     def generate(block: Block) -> Value:
-        out, *sources = block.operands(1 + len(operands))
-        dtypes, roles = zip(*operands, strict=True)
-        ahead: list[tuple[Operand, str]] = []
-        if roles[0] == "sums":
-            choose, stored = partial(emit.select, block.sums.equals(0)), sources[0]
-            sources[0] = stored._replace(
-                address=choose(stored.address, block.sums),
-                row_stride=choose(stored.row_stride, block.sums_stride),
-            )
-            ahead = [(sources[i], dtypes[i]) for i, role in enumerate(roles) if role == "tensor"]
-            ahead.append((out, result))
-        streams, scalars = {}, {}
+        out, (dtypes, roles) = block.operand(0), zip(*operands, strict=True)
+        fixed: dict[int, Value] = {}
+        streams: dict[int, _Stream] = {}
         for index, role in enumerate(roles):
-            if role == "tensor":
-                streams[index] = _Stream(sources[index], dtypes[index])
-            elif role == "scalar":
-                scalars[index] = read_one(sources[index].address, dtypes[index])
-
-        def fetch(index: int, row: Value, column: Value, mask: Value | None) -> Value:
-            x, (dtype, role) = sources[index], operands[index]
             if role == "scalar":
-                return scalars[index]
-            if role == "tensor":
-                return streams[index].read(row, column, mask)
-            start = x.address if role == "columns" else x.row(row)
-            return read(start + column * ITEM_BYTES[dtype], dtype, mask)
-
+                fixed[index] = read_one(block.setting(1 + index), dtypes[index])
+            elif role == "tensor":
+                streams[index] = _Stream(block.operand(1 + index), dtypes[index])
         spread_rows, zeros = emit.constant(0), emit.Variable(emit.first_lanes(emit.constant(0)))
         for x in streams.values():
             spread_rows = emit.at_least(spread_rows, x.rows_to_spread(block.rows))
 
-        for row in emit.loop(block.rows):
+        def start_row(row: Value) -> None:
             with emit.when(row < spread_rows):
                 for x in streams.values():
                     x.spread(row)
+
+        def compute(row: Value, column: Value, mask: Value | None, given: dict[int, Value]) -> None:
+            given = given | fixed | {i: x.read(row, column, mask) for i, x in streams.items()}
+            if divides:
+                zeros.value |= given[1].equals(0) & (-1 if mask is None else mask)
+            y = _evaluate(terms, given)
+            write(out.row(row) + column * ITEM_BYTES[result], y, result, mask)
+
+        columns = {i: block.operand(1 + i).address for i, x in enumerate(roles) if x == "columns"}
+
+        def across(column: Value, mask: Value | None) -> dict[int, Value]:
+            return {
+                i: read(start + column * ITEM_BYTES[dtypes[i]], dtypes[i], mask)
+                for i, start in columns.items()
+            }
+
+        if roles[0] != "sums":
+            for row in emit.loop(block.rows):
+                start_row(row)
+                for column, mask in emit.vectors(block.columns):
+                    compute(row, column, mask, across(column, mask))
+            return emit.any_lane(zeros.value).convert("zext", emit.I64)
+
+        # Sums come in narrow blocks. Going down them keeps each column's constants in registers.
+        choose, stored = partial(emit.select, block.sums.equals(0)), block.operand(1)
+        sums, stride = (
+            choose(stored.address, block.sums),
+            choose(stored.row_stride, block.sums_stride),
+        )
+        ahead = [(out, result), *[(x.operand, dtypes[i]) for i, x in streams.items()]]
+        for top in emit.loop(block.rows, step=_TALLEST):
             for column, mask in emit.vectors(block.columns):
-                values = [fetch(i, row, column, mask) for i in range(len(operands))]
-                if divides:
-                    zeros.value |= values[1].equals(0) & (-1 if mask is None else mask)
-                y = _evaluate(terms, values)
-                write(out.row(row) + column * ITEM_BYTES[result], y, result, mask)
-                # The caller's next block lies just below. Its lines arrive while that is summed.
-                for upcoming, dtype in ahead:
-                    emit.prefetch(upcoming.row(row + block.rows) + column * ITEM_BYTES[dtype])
-        return emit.any_lane(zeros.value).convert("zext", emit.I64)
+                constants = across(column, mask)
+                for row in emit.loop(emit.at_most(top + _TALLEST, block.rows), start=top):
+                    start_row(row)
+                    x = read(sums + row * stride + column * ITEM_BYTES[dtypes[0]], dtypes[0], mask)
+                    compute(row, column, mask, {0: x} | constants)
+                    # The caller's next block lies just below. It arrives while that is summed.
+                    for upcoming, dtype in ahead:
+                        emit.prefetch(upcoming.row(row + block.rows) + column * ITEM_BYTES[dtype])
+        return emit.constant(0)
 
     return block_function(generate)
 
@@ -221,23 +237,27 @@ class _Stream:
     """
 
     def __init__(self, x: Operand, dtype: str) -> None:
-        self._x, self._dtype, self._repeats = x, dtype, x.column_stride.equals(0)
+        self.operand, self._dtype, self._repeats = x, dtype, x.column_stride.equals(0)
         self._vector = emit.Variable(emit.constant(0, ir.VectorType(ELEMENTS[dtype], LANES)))
         self._start = emit.select(self._repeats, self._vector.address, x.address)
         self._row_stride = emit.select(self._repeats, 0, x.row_stride)
 
     def rows_to_spread(self, rows: Value) -> Value:
-        return emit.select(self._repeats, emit.select(self._x.row_stride.equals(0), 1, rows), 0)
+        return emit.select(
+            self._repeats, emit.select(self.operand.row_stride.equals(0), 1, rows), 0
+        )
 
     def spread(self, row: Value) -> None:
-        self._vector.value = emit.splat(emit.load(self._x.row(row), kind=ELEMENTS[self._dtype]))
+        self._vector.value = emit.splat(
+            emit.load(self.operand.row(row), kind=ELEMENTS[self._dtype])
+        )
 
     def read(self, row: Value, column: Value, mask: Value | None) -> Value:
-        offset = row * self._row_stride + column * self._x.column_stride
+        offset = row * self._row_stride + column * self.operand.column_stride
         return read(self._start + offset, self._dtype, mask)
 
 
-def _evaluate(terms: Formula, operands: list[Value]) -> Value:
+def _evaluate(terms: Formula, operands: dict[int, Value]) -> Value:
     values: list[Value] = []
     for operation, arguments in terms:
         if operation == "literal":

@@ -216,7 +216,7 @@ def gemm(weights: WeightFormat) -> Any:
         else:
             block_row, block_column = divmod(block, across)
         rows = lesser(g.row_block, g.rows - block_row * g.row_block)
-        first_row = batch * g.batch_rows + block_row * g.row_block
+        first_row = g.first_row + batch * g.batch_rows + block_row * g.row_block
         first_column = block_column * g.column_block
 
         offsets, sums = scratch, scratch + 4 * PANEL

@@ -8,17 +8,25 @@ from calrt_async.compiler.internal_ops import Fused
 from calrt_async.errors import UnsupportedError
 from calrt_async.kernels.cache import KernelName
 from calrt_async.ops.base import Operator
-from calrt_async.planning.builder import Builder
+from calrt_async.planning.builder import Builder, Room
 from calrt_async.planning.lowering import attention, pointwise, spelt_attention
-from calrt_async.planning.lowering.lookup import LOWERINGS, Declared
+from calrt_async.planning.lowering.lookup import LOWERINGS, Declared, Grouped
 from calrt_async.planning.shape_arithmetic import results_of
 from calrt_async.planning.strides import View
 
 
-def lower_call(builder: Builder, op: Operator, inputs: list[Any], always: bool) -> Sequence[View]:
+def lower_call(
+    builder: Builder,
+    op: Operator,
+    inputs: list[Any],
+    always: bool = False,
+    room: Room | None = None,
+) -> Sequence[View]:
     """With `always`, results are worked out here however large they are."""
     if type(op) is Fused:
-        return [pointwise.fused(builder, op, inputs)]
+        return [pointwise.fused(builder, op, inputs, room)]
+    if isinstance(op, Grouped):
+        return op.lower(builder, inputs, room, lower_call)
     if type(op) is Attention:
         return [_lower_attention(builder, op, inputs)]
     results = results_of(op, inputs, always)
@@ -26,7 +34,7 @@ def lower_call(builder: Builder, op: Operator, inputs: list[Any], always: bool) 
         raise UnsupportedError("it gives strings, but the model does not declare that")
     if results and results[0].value is not None:
         return [View(y.dtype, y.shape, y.value) for y in results]
-    return pointwise.lower(builder, op, inputs, results)
+    return pointwise.lower(builder, op, inputs, results, room)
 
 
 def _lower_attention(builder: Builder, op: Attention, inputs: list[Any]) -> View:

@@ -23,7 +23,7 @@ from calrt_async.planning.builder import Builder
 from calrt_async.planning.costs import count_tasks
 from calrt_async.planning.lowering import gemm, indexing, windows
 from calrt_async.planning.lowering.copies import copy, dense, packed_along, padded, reshaped
-from calrt_async.planning.lowering.lookup import Declared, Sums, lowers
+from calrt_async.planning.lowering.lookup import Declared, Rearranged, Sums, lowers
 from calrt_async.planning.lowering.pointwise import kernel_of, plain
 from calrt_async.planning.lowering.sweep import block_size, ceil_div
 from calrt_async.planning.strides import View, channels_last, coalesce
@@ -38,7 +38,7 @@ def _packed_kernels(op: PackedConv, x: Declared, *_: Declared | None) -> list[Ke
     if op.method == "winograd":
         return [gemm.FLOAT_TILE, ("winograd.convolve", op.patch), store]
     slides = windows.slide_kernel("weighted", x.dtype, op.conv, op.weight_shape[2:])
-    return [slides, store, *[indexing.GATHER] * (op.weight_shape[0] > op.conv.group)]
+    return [slides, store, windows.CHAIN, *[indexing.GATHER] * (op.weight_shape[0] > op.conv.group)]
 
 
 @lowers(PackedConv, kernels=_packed_kernels)
@@ -50,7 +50,7 @@ def _packed(
         if (repeats := op.weight_shape[0] // op.conv.group) > 1:  # each filter gets its own copy
             sources = builder.constant(np.arange(op.weight_shape[0]) // repeats)
             x = indexing.taken(builder, x, 1, sources, channels_last(x.rank))
-        return windows.slide(builder, "weighted", op.conv, x, window, w)
+        return windows.slide(builder, "weighted", op.conv, x, window, w, *zeros)
     if op.method == "winograd":
         launch = partial(_winograd, builder, packed_along(builder, x, 1), w, window, op)
         return Sums(channels_last(4), FLOAT32, launch)
@@ -157,24 +157,34 @@ def _winograd_blocks(
 @lowers(Interleave)
 def _interleave(
     builder: Builder, op: Interleave, result: TensorType, x: View, *parts: View
-) -> View:
+) -> View | Rearranged:
     window, order = op.conv.window(x, TensorType(x.dtype, op.weight_shape)), channels_last(x.rank)
     rank, (batch, _, *cells) = x.rank - 2, parts[0].shape
     extents = [count * stride for count, stride in zip(cells, window.strides, strict=True)]
+    group, channels = op.conv.group, op.weight_shape[1]
+    phased = [(batch,), (group, channels), *zip(cells, window.strides, strict=True)]
+    pairs = chain(*[(3 + rank + axis, 2 + axis) for axis in range(rank)])
+    turn, sources = (0, 1, 2 + rank, *pairs), []
+    for block, part in zip(op.blocks, parts, strict=True):
+        split = [(batch,), (group, *map(len, block), channels), *[(n,) for n in cells]]
+        sources.append(part.split(split).transposed(turn))
+    is_covered = sum([math.prod(map(len, block)) for block in op.blocks]) == math.prod(
+        window.strides
+    )
+    is_cropped = any(window.pads_begin) or list(window.output) != extents
+    if len(parts) == 1 and is_covered and not is_cropped:
+        return Rearranged(sources[0], phased, order)
+
     whole = builder.empty(FLOAT32, (*result.shape[:2], *extents), order)
     zero = builder.constant(np.zeros((), FLOAT32))
     if whole.size:
-        if sum(part.size for part in parts) < whole.size:
+        if not is_covered:
             copy(builder, whole, zero.broadcast(whole.shape))
-        group, channels = op.conv.group, op.weight_shape[1]
-        phased = (batch, group, channels, *chain(*zip(cells, window.strides, strict=True)))
-        pairs = list(chain(*[(3 + rank + axis, 2 + axis) for axis in range(rank)]))
-        for block, part in zip(op.blocks, parts, strict=True):
-            places = reshaped(builder, whole, phased)
+        for block, source in zip(op.blocks, sources, strict=True):
+            places = whole.split(phased)
             for axis, run in enumerate(block):
                 places = places.narrowed(4 + 2 * axis, run.start, len(run))
-            split = reshaped(builder, part, (batch, group, *map(len, block), channels, *cells))
-            copy(builder, places, split.transposed((0, 1, 2 + rank, *pairs)))
+            copy(builder, places, source)
 
     ends = [begin + size for begin, size in zip(window.pads_begin, window.output, strict=True)]
     beyond = [(0, max(end - extent, 0)) for end, extent in zip(ends, extents, strict=True)]

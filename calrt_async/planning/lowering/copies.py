@@ -6,7 +6,7 @@ from calrt_async.core.open_sizes import same, settled
 from calrt_async.core.tensors import Shape
 from calrt_async.planning.builder import Builder
 from calrt_async.planning.lowering.sweep import sweep
-from calrt_async.planning.strides import Order, View, coalesce
+from calrt_async.planning.strides import Order, View, coalesce, lengthen_rows
 
 COPY = ("movement.copy",)
 
@@ -27,6 +27,8 @@ def copy(builder: Builder, out: View, x: View) -> None:
         axis = packed.index(True)
         for axes in (extents, *strides):
             axes.insert(-1, axes.pop(axis))
+    elif packed and packed[-1]:
+        lengthen_rows(extents, strides)
     sweep(
         builder, "copy", builder.kernels[COPY], extents, (out.address, x.address), strides,
         nbytes=2 * out.nbytes, settings=(item,),
@@ -59,12 +61,6 @@ def reshaped(builder: Builder, x: View, shape: Shape) -> View:
     if view is None:
         raise ValueError(f"{x.shape} and {shape} differ in size")
     return view
-
-
-def filled(builder: Builder, out: View, x: View) -> View:
-    """Copy `x` into `out`, each of whose axes is a run of the axes of `x`."""
-    copy(builder, reshaped(builder, out, x.shape), x)
-    return out
 
 
 def padded(

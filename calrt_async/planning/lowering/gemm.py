@@ -143,7 +143,7 @@ def launch(
         a=a.address, b=weights.address,
         taps=builder.constant(taps).address, tap_count=passes.taps, pass_taps=passes.together,
         blocks=depth,
-        rows=rows, row_block=blocks.rows, columns=columns, column_block=blocks.columns,
+        first_row=0, rows=rows, row_block=blocks.rows, columns=columns, column_block=blocks.columns,
         columns_outermost=blocks.columns_outermost, a_batch=batches.a_stride, b_batch=b_bytes,
         batch_rows=rows if batches.by_rows else 0, batch_columns=0 if batches.by_rows else columns,
         size1=sizes[0], size2=sizes[1], size3=sizes[2],

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from calrt_async.core.tensors import TensorType
+from calrt_async.compiler.internal_ops import KernelOnly
+from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.kernels.cache import KernelName
 from calrt_async.ops.base import Operator
-from calrt_async.planning.builder import Builder
+from calrt_async.planning.builder import Builder, Room
 from calrt_async.planning.strides import Order, View
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -24,6 +25,15 @@ class Sums(NamedTuple):
     """Adds the step, given the `finish` function and its operands."""
 
 
+class Rearranged(NamedTuple):
+    """A result that only repeats or reorders elements, which have yet to be copied."""
+
+    source: View
+    parts: Sequence[Shape]
+    """For each of the result's axes, the sizes of the source's axes that make it up."""
+    order: Order
+
+
 class Declared(NamedTuple):
     """What a load knows of a call's input."""
 
@@ -31,8 +41,19 @@ class Declared(NamedTuple):
     constant: np.ndarray | None = None
 
 
+class Grouped(KernelOnly):
+    """Stands for calls that `planning/grouping/` has had lowered together."""
+
+    __slots__ = ()
+
+    def lower(
+        self, builder: Builder, inputs: list[Any], room: Room | None, lower_call: Callable[..., Any]
+    ) -> Sequence[View]:
+        raise NotImplementedError
+
+
 class Lowering(NamedTuple):
-    lower: Callable[..., View | Sequence[View] | Sums | None]
+    lower: Callable[..., View | Sequence[View] | Sums | Rearranged | None]
     kernels: Callable[..., Iterable[KernelName]]
 
 
@@ -57,7 +78,7 @@ def lowers(
 
 def try_kernels(
     builder: Builder, op: Operator, inputs: Sequence[View | None], results: Sequence[TensorType]
-) -> Sequence[View] | Sums:
+) -> Sequence[View] | Sums | Rearranged:
     lowering = LOWERINGS.get(type(op))
     if lowering is not None:
         if not any(y.size for y in results):

@@ -1,6 +1,6 @@
 """Operators that copy elements about: joins, repeats and borders."""
 
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ from calrt_async.core.tensors import TensorType
 from calrt_async.ops.layout import BlockShuffle, Concat, DepthToSpace, SpaceToDepth, Tile
 from calrt_async.ops.slicing import Pad
 from calrt_async.planning.builder import Builder
-from calrt_async.planning.lowering.copies import copy, filled, padded, reshaped
-from calrt_async.planning.lowering.lookup import lowers
+from calrt_async.planning.lowering.copies import copy, padded, reshaped
+from calrt_async.planning.lowering.lookup import Rearranged, lowers
 from calrt_async.planning.strides import View
 
 
@@ -28,17 +28,18 @@ def _concat(builder: Builder, op: Concat, result: TensorType, *parts: View) -> V
 
 
 @lowers(Tile)
-def _tile(builder: Builder, _op: Tile, result: TensorType, x: View, _repeats: View) -> View:
-    shape = chain(*[(whole // n, n) for whole, n in zip(result.shape, x.shape, strict=True)])
-    repeated = x.view(tuple(shape), tuple(chain(*[(0, stride) for stride in x.strides])))
-    return filled(builder, builder.empty(x.dtype, result.shape, x.order()), repeated)
+def _tile(_builder: Builder, _op: Tile, result: TensorType, x: View, _repeats: View) -> Rearranged:
+    parts = [(whole // n, n) for whole, n in zip(result.shape, x.shape, strict=True)]
+    repeated = x.view(tuple(chain(*parts)), tuple(chain(*[(0, stride) for stride in x.strides])))
+    return Rearranged(repeated, parts, x.order())
 
 
 @lowers(DepthToSpace, SpaceToDepth)
-def _shuffle(builder: Builder, op: BlockShuffle, result: TensorType, x: View) -> View:
+def _shuffle(builder: Builder, op: BlockShuffle, _result: TensorType, x: View) -> Rearranged:
     split, order = op.as_transpose(x.shape)
-    out = builder.empty(x.dtype, result.shape, x.order())
-    return filled(builder, out, reshaped(builder, x, split).transposed(order))
+    source = reshaped(builder, x, split).transposed(order)
+    ends = (0, 1, 2, 4, 6) if type(op) is DepthToSpace else (0, 1, 4, 5, 6)
+    return Rearranged(source, [source.shape[a:b] for a, b in pairwise(ends)], x.order())
 
 
 @lowers(Pad)

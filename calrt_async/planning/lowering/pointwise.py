@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import attrs
@@ -21,12 +22,13 @@ from calrt_async.ops.activations import Clip
 from calrt_async.ops.base import Operator
 from calrt_async.ops.checks import broadcast
 from calrt_async.ops.elementwise import Pow
-from calrt_async.planning.builder import Builder
-from calrt_async.planning.lowering.copies import dense
-from calrt_async.planning.lowering.lookup import Declared, Sums, lowers, try_kernels
+from calrt_async.planning.builder import Builder, Room
+from calrt_async.planning.lowering.copies import copy, dense
+from calrt_async.planning.lowering.lookup import Declared, Rearranged, Sums, lowers, try_kernels
 from calrt_async.planning.lowering.sweep import sweep
-from calrt_async.planning.strides import View, coalesce
+from calrt_async.planning.strides import Order, View, coalesce, lengthen_rows
 
+_SHORTEST_ROW = 8
 _COSTLY_TERMS = {
     "exp": 12, "expm1_negative": 18, "sigmoid": 20, "erf": 20, "tanh": 20, "div": 6, "sqrt": 6,
     "softplus": 30, "log": 60, "log1p": 60, "sin": 40, "cos": 40, "quotient": 200, "remainder": 200,
@@ -61,33 +63,41 @@ def kernel_of(op: Fused) -> KernelName:
 
 
 def lower(
-    builder: Builder, op: Operator, inputs: Sequence[View | None], results: Sequence[TensorType]
+    builder: Builder,
+    op: Operator,
+    inputs: Sequence[View | None],
+    results: Sequence[TensorType],
+    room: Room | None = None,
 ) -> Sequence[View]:
     lowered = try_kernels(builder, op, inputs, results)
-    return [stored(builder, lowered, results[0].shape)] if isinstance(lowered, Sums) else lowered
+    if isinstance(lowered, Sums | Rearranged):
+        return [stored(builder, lowered, results[0].shape, room)]
+    return lowered
 
 
-def fused(builder: Builder, op: Fused, inputs: Sequence[Any]) -> View:
+def fused(builder: Builder, op: Fused, inputs: Sequence[Any], room: Room | None = None) -> View:
     operands = [builder.placed(x) for x in inputs[op.arity :]]
     types: list[TensorType] = [*operands]
     if op.producer is not None:
         op.producer.check(*inputs[: op.arity])
-        types.insert(0, op.producer.infer_types(*inputs[: op.arity])[0])
-        limits.check_size(types[0].shape, types[0].dtype.itemsize)
+        types.insert(op.at, op.producer.infer_types(*inputs[: op.arity])[0])
+        limits.check_size(types[op.at].shape, types[op.at].dtype.itemsize)
     for x, dtype in zip(types, op.dtypes, strict=True):
         if x.dtype != dtype:
             raise ModelError(f"an input is {x.dtype}, but the model declares {dtype}")
     shape = broadcast(*[x.shape for x in types if x.shape] or [()])
     if op.producer is not None:
-        first = types[0]
+        first = types[op.at]
         lowered = try_kernels(builder, op.producer, inputs[: op.arity], [first])
-        if not isinstance(lowered, Sums):
-            operands.insert(0, lowered[0])
-        elif shape == first.shape:
-            return finish(builder, lowered, shape, op, operands)
+        if not isinstance(lowered, Sums | Rearranged):
+            operands.insert(op.at, lowered[0])
+        elif isinstance(lowered, Sums) and shape == first.shape:
+            return finish(builder, lowered, shape, op, operands, room)
+        elif isinstance(lowered, Rearranged) and shape == first.shape and _has_rows(lowered):
+            return _evaluate_rearranged(builder, op, lowered, operands, shape, room)
         else:
-            operands.insert(0, stored(builder, lowered, first.shape))
-    return evaluate(builder, op, operands, shape)
+            operands.insert(op.at, stored(builder, lowered, first.shape))
+    return evaluate(builder, op, operands, shape, room)
 
 
 def as_formula(op: Operator, inputs: Sequence[Any], last: Any) -> Fused | None:
@@ -121,33 +131,84 @@ def _unfused(builder: Builder, op: Operator, result: TensorType, *inputs: Any) -
     return evaluate(builder, formula, operands, result.shape)
 
 
-def evaluate(builder: Builder, op: Fused, operands: Sequence[View], shape: Shape) -> View:
+def evaluate(
+    builder: Builder, op: Fused, operands: Sequence[View], shape: Shape, room: Room | None = None
+) -> View:
     """The result lies in memory as the largest operand does."""
-    size = math.prod(shape)
-    if not size:
+    if not math.prod(shape):
         return builder.empty(op.result, shape)
     order = max(operands, key=_stored_size).broadcast(shape).order()
     if isinstance(op.producer, PackedProduct):  # its kernel has operands run along that axis
         order.append(order.pop(order.index(len(shape) + op.producer.column_axis)))
-    out = builder.empty(op.result, shape, order)
+    out = builder.result(op.result, shape, order, room)
     inner = next((axis for axis in reversed(order) if not same(shape[axis], 1)), None)
-    values = [out, *[_readable(builder, x, shape, inner, order) for x in operands]]
-    if op.roles[0] == "sums" and inner is not None and not values[1].has_packed(inner):
-        values[1] = dense(builder, values[1], order)
-    builder.may_overwrite(out, values[1:])
-    extents, strides = coalesce(shape, [x.strides for x in values], order)
-    function = builder.kernels[kernel_of(op)]
-    addresses, nbytes = [x.address for x in values], out.nbytes + sum([x.nbytes for x in operands])
-    flops = size * sum([_COSTLY_TERMS.get(term.operation, 1) for term in op.formula])
-    sweep(builder, "elementwise", function, extents, addresses, strides, flops=flops, nbytes=nbytes)
+    values = [_readable(builder, x, shape, inner, order) for x in operands]
+    if op.roles[0] == "sums" and inner is not None and not values[0].has_packed(inner):
+        values[0] = dense(builder, values[0], order)
+    if room is None:
+        builder.may_overwrite(out, values)
+    _sweep_formula(builder, op, [out, *values], order, sum([x.nbytes for x in operands]))
     return out
 
 
-def stored(builder: Builder, sums: Sums, shape: Shape) -> View:
-    return finish(builder, sums, shape, plain(sums.dtype), [])
+def _has_rows(x: Rearranged) -> bool:
+    """Whether the result's fastest axis is a contiguous one of the source, and worth a vector."""
+    last = sum(map(len, x.parts[: x.order[-1] + 1])) - 1
+    last -= same(x.source.shape[last], 1) and len(x.parts[x.order[-1]]) > 1
+    size = x.source.shape[last]
+    return isinstance(size, int) and size >= _SHORTEST_ROW and x.source.has_packed(last)
 
 
-def finish(builder: Builder, sums: Sums, shape: Shape, op: Fused, operands: Sequence[View]) -> View:
+def _evaluate_rearranged(
+    builder: Builder,
+    op: Fused,
+    first: Rearranged,
+    operands: Sequence[View],
+    shape: Shape,
+    room: Room | None,
+) -> View:
+    """The formula reads the producer's result from where that would have been copied."""
+    out = builder.result(op.result, shape, first.order, room)
+    values = [_readable(builder, x, shape, first.order[-1], first.order) for x in operands]
+    if room is None:
+        builder.may_overwrite(out, values)
+    split = [x.split(first.parts) for x in (out, *values)]
+    split.insert(1 + op.at, first.source)
+    starts = list(accumulate(map(len, first.parts), initial=0))
+    order = [part for axis in first.order for part in range(starts[axis], starts[axis + 1])]
+    nbytes = sum([x.nbytes for x in (first.source.stored(), *operands)])
+    _sweep_formula(builder, op, split, order, nbytes)
+    return out
+
+
+def _sweep_formula(
+    builder: Builder, op: Fused, values: list[View], order: Order, read: int
+) -> None:
+    """The output comes first, and all have its shape."""
+    out, function = values[0], builder.kernels[kernel_of(op)]
+    extents, strides = coalesce(out.shape, [x.strides for x in values], order)
+    lengthen_rows(extents, strides)
+    addresses, nbytes = [x.address for x in values], out.nbytes + read
+    flops = out.size * sum([_COSTLY_TERMS.get(term.operation, 1) for term in op.formula])
+    sweep(builder, "elementwise", function, extents, addresses, strides, flops=flops, nbytes=nbytes)
+
+
+def stored(builder: Builder, x: Sums | Rearranged, shape: Shape, room: Room | None = None) -> View:
+    if isinstance(x, Sums):
+        return finish(builder, x, shape, plain(x.dtype), [], room)
+    out = builder.result(x.source.dtype, shape, x.order, room)
+    copy(builder, out.split(x.parts), x.source)
+    return out
+
+
+def finish(
+    builder: Builder,
+    sums: Sums,
+    shape: Shape,
+    op: Fused,
+    operands: Sequence[View],
+    room: Room | None = None,
+) -> View:
     """Launch `sums` with a formula whose first operand they are."""
     *row_axes, column_axis = sums.order
     inner = None if same(shape[column_axis], 1) else column_axis
@@ -159,12 +220,13 @@ def finish(builder: Builder, sums: Sums, shape: Shape, op: Fused, operands: Sequ
         readable.append(x := _readable(builder, operand, shape, inner, sums.order))
         extents, (steps,) = coalesce(shape, [x.strides], row_axes)
         if len(extents) > 1:  # its rows are not evenly spaced, so it takes a pass of its own
-            return evaluate(builder, op, [stored(builder, sums, shape), *operands], shape)
+            return evaluate(builder, op, [stored(builder, sums, shape), *operands], shape, room)
         words += (x.address, steps[0] if steps else 0, 0 if inner is None else x.strides[inner])
-    out, item = builder.empty(op.result, shape, sums.order), op.result.itemsize
-    builder.may_overwrite(out, readable)
-    function = builder.kernels[kernel_of(op)]
-    sums.launch(function, [out.address, shape[column_axis] * item, item, *words])
+    out, item = builder.result(op.result, shape, sums.order, room), op.result.itemsize
+    if room is None:
+        builder.may_overwrite(out, readable)
+    row_stride = out.strides[row_axes[-1]] if row_axes else shape[column_axis] * item
+    sums.launch(builder.kernels[kernel_of(op)], [out.address, row_stride, item, *words])
     return out
 
 

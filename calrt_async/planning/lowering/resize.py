@@ -16,9 +16,9 @@ from calrt_async.core.tensors import Shape, TensorType
 from calrt_async.kernels.cache import KernelName
 from calrt_async.ops.resize import Resize, Sampling, Table, Upsample, shrinking_first
 from calrt_async.planning.builder import Builder
-from calrt_async.planning.lowering.copies import dense, filled
+from calrt_async.planning.lowering.copies import dense
 from calrt_async.planning.lowering.indexing import GATHER, taken
-from calrt_async.planning.lowering.lookup import Declared, lowers
+from calrt_async.planning.lowering.lookup import Declared, Rearranged, lowers
 from calrt_async.planning.lowering.pointwise import computed, kernel_of, on_tensors
 from calrt_async.planning.lowering.sweep import sweep
 from calrt_async.planning.open_arrays import array_from
@@ -72,16 +72,15 @@ def _resampling(op: Resize | Upsample) -> KernelName:
 @lowers(Resize, Upsample, kernels=_kernels)
 def _resize(
     builder: Builder, op: Resize, result: TensorType, x: View, *settings: Any
-) -> View | None:
+) -> View | Rearranged | None:
     if not x.size or getattr(op, "coordinate_transformation_mode", "") == "tf_crop_and_resize":
         return None
     samplings = later(op.samplings, x, *settings)
     method = pinned(later(_choose, samplings, x.shape))
     if method.repeats:
-        shape = chain(*zip(x.shape, method.repeats, strict=True))
+        parts = list(zip(x.shape, method.repeats, strict=True))
         strides = chain(*[(stride, 0) for stride in x.strides])
-        out = builder.empty(x.dtype, result.shape, x.order())
-        return filled(builder, out, x.view(tuple(shape), tuple(strides)))
+        return Rearranged(x.view(tuple(chain(*parts)), tuple(strides)), parts, x.order())
     if not (method.passes and _kernels(op, x)) or x.dtype.itemsize > 8:
         return None
     if op.mode == "nearest":
