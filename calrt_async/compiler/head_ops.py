@@ -150,7 +150,11 @@ class Rotate(KernelOnly):
 class RotateHalves(KernelOnly):
     """`x * cos + concat(-x[..., half:], x[..., :half]) * sin`, for every shape that this takes."""
 
-    half: int
+    half: int | None
+    """None for the middle of the axis, whatever its size."""
+
+    def half_of(self, depth: int) -> int:
+        return depth // 2 if self.half is None else self.half
 
     def infer_types(self, x: TensorType, cos: TensorType, sin: TensorType) -> tuple[TensorType]:
         require_rank(x, 1)
@@ -159,7 +163,8 @@ class RotateHalves(KernelOnly):
         return (TensorType(FLOAT32, broadcast(x.shape, cos.shape, sin.shape)),)
 
     def compute(self, x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
-        return x * cos + np.concatenate((-x[..., self.half :], x[..., : self.half]), -1) * sin
+        half = self.half_of(x.shape[-1])
+        return x * cos + np.concatenate((-x[..., half:], x[..., :half]), -1) * sin
 
 
 @attrs.frozen

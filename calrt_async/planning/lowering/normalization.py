@@ -70,7 +70,6 @@ def _layer_norm(
     function = builder.kernels[_norm_kernel(op)]
     rows, epsilon = merged(builder, x, axes), float_bits(op.epsilon)
     y = by_rows(builder, "normalize", function, rows, axes[0], 10, vectors, (epsilon,))
-    builder.may_overwrite(y, [rows])
     return y if len(axes) == 1 else reshaped(builder, y, result.shape)
 
 

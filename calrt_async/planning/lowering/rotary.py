@@ -6,6 +6,7 @@ from typing import NamedTuple
 from calrt_async.compiler.head_ops import Rotate, RotateHalves
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.open_sizes import same
+from calrt_async.core.tape import pinned
 from calrt_async.core.tensors import TensorType
 from calrt_async.kernels.cache import KernelName
 from calrt_async.ops.checks import sole_integer
@@ -118,11 +119,12 @@ def _rotate(
 def _rotate_halves(
     builder: Builder, op: RotateHalves, result: TensorType, x: View, cos: View, sin: View
 ) -> View | None:
-    if result.rank > 4 or x.shape[-1] != 2 * op.half:
+    half = op.half_of(pinned(x.shape[-1]))
+    if result.rank > 4 or x.shape[-1] != 2 * half:
         return None
     shape = (1,) * (4 - result.rank) + result.shape
     cos, sin = (y.broadcast((*y.shape[:-1], shape[3])) for y in (cos, sin))
-    y = _rotated(builder, x.broadcast(shape), cos, sin, op.half, False, None, 4 * op.half)
+    y = _rotated(builder, x.broadcast(shape), cos, sin, half, False, None, 4 * half)
     return reshaped(builder, y, result.shape)
 
 

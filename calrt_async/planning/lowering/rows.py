@@ -160,6 +160,7 @@ def by_rows(
     x = packed_along(builder, x, axis)
     others = [other for other in x.order() if other != axis]
     out = builder.empty(FLOAT32, x.shape, [*others, axis])
+    builder.may_overwrite(out, [x])
     outer, strides = coalesce(x.shape, [out.strides, x.strides], others)
     strides += [[0] * len(outer) for _ in vectors]
     sweep(
