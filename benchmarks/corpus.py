@@ -45,7 +45,7 @@ class Recipe(NamedTuple):
     make_feed: Callable[[], Feed]
 
 
-def _photo_feed(name: str = PHOTOS[0]) -> Feed:
+def photo_feed(name: str = PHOTOS[0]) -> Feed:
     """One of scikit-image's sample photos, prepared as ImageNet models expect."""
     from PIL import Image, ImageOps
     from skimage import data
@@ -107,7 +107,7 @@ def copy_from_wheel(requirement: str, file: str, target: Path) -> None:
             target.write_bytes(wheel.read(member))
 
 
-def _exported(
+def exported(
     auto_class: str, repo: str, make_feed: Callable[[], Feed], *, dynamo: bool, **arguments: Any
 ) -> Recipe:
     """Export with PyTorch's current exporter (`dynamo`) or its older, tracing one."""
@@ -180,17 +180,17 @@ def _ocr(file: str, height: int, width: int) -> Recipe:
 
 
 RECIPES = {
-    "resnet50": _exported("AutoModelForImageClassification", RESNET, _photo_feed, dynamo=False),
-    "resnet50_int8": Recipe(_quantize_resnet, _photo_feed),
+    "resnet50": exported("AutoModelForImageClassification", RESNET, photo_feed, dynamo=False),
+    "resnet50_int8": Recipe(_quantize_resnet, photo_feed),
     "minilm": _minilm("onnx/model.onnx"),
     "minilm_int8": _minilm("onnx/model_quantized.onnx"),
-    "distilbert": _exported(
+    "distilbert": exported(
         "AutoModelForSequenceClassification",
         DISTILBERT,
         partial(token_feed, DISTILBERT, 64),
         dynamo=True,
     ),
-    "distilgpt2": _exported(
+    "distilgpt2": exported(
         "AutoModelForCausalLM",
         DISTILGPT2,
         partial(token_feed, DISTILGPT2, 32),
@@ -238,7 +238,7 @@ def load(name: str, recipes: Mapping[str, Recipe] = RECIPES) -> tuple[Path, Feed
 def photos() -> Feed:
     """Eight photos by name, each a [1,3,224,224] input for the ResNet models."""
     return _cached_arrays(
-        "photos", lambda: {name: _photo_feed(name)["pixel_values"] for name in PHOTOS}
+        "photos", lambda: {name: photo_feed(name)["pixel_values"] for name in PHOTOS}
     )
 
 

@@ -27,9 +27,6 @@ class Targets(NamedTuple):
     worst: float
 
 
-TARGETS = Targets(mean=0.9, worst=1.25)
-
-
 async def median_times(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
     """Engines take turns, so that a change in the machine's mood reaches them all."""
     times: dict[str, list[float]] = {name: [] for name in calls}
@@ -101,20 +98,27 @@ def draw(ratios: dict[int, dict[str, float]], path: Path) -> None:
         figure.savefig(path)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=corpus.NAMES)
-    parser.add_argument("--threads", type=int, nargs="+", default=[2, 1])
+def run_set(
+    description: str, recipes: Mapping[str, corpus.Recipe], targets: Targets, threads: list[int]
+) -> int:
+    """The command line of a benchmark on these models."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", default=list(recipes), metavar="NAME")
+    parser.add_argument("--threads", type=int, nargs="+", default=threads)
     parser.add_argument("--chart", type=Path, help="write a bar chart here (.svg or .png)")
     args = parser.parse_args()
 
     passed, ratios = True, {}
-    for threads in args.threads:
-        is_met, ratios[threads] = compare(args.names, corpus.RECIPES, threads, TARGETS)
+    for count in args.threads:
+        is_met, ratios[count] = compare(args.names, recipes, count, targets)
         passed &= is_met
     if args.chart:
         draw(ratios, args.chart)
     return int(not passed)
+
+
+def main() -> int:
+    return run_set(__doc__, corpus.RECIPES, Targets(mean=0.68, worst=0.95), threads=[2, 1])
 
 
 if __name__ == "__main__":

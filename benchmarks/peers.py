@@ -24,10 +24,10 @@ def with_onnxruntime(path: Path | bytes, threads: int, *, spins: bool = True) ->
     return lambda feed: session.run(None, feed)
 
 
-def with_openvino(path: Path, threads: int) -> Infer:
+def with_openvino(path: Path, threads: int, precision: str = "f32") -> Infer:
     """Raises `RuntimeError`, here or in the call, for a model that OpenVINO cannot run."""
     # Left alone, OpenVINO computes in bfloat16 on a CPU that has it.
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda feed: list(request.infer(feed).to_tuple())
 

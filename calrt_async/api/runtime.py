@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from calrt_async.api.device import Device
-from calrt_async.core.arguments import finite_number, whole_number
+from calrt_async.core.arguments import Precision, finite_number, precision_of, whole_number
 from calrt_async.core.atomic_files import atomic_writer
 from calrt_async.core.collector import collecting_seldom
 from calrt_async.core.cpu_budget import available_cpus
@@ -53,6 +53,7 @@ class LoadArguments(TypedDict, total=False):
     strict: bool
     disable: Collection[str]
     expose: Collection[str] | bool
+    precision: Precision
 
 
 class GeneratorArguments(TypedDict, total=False):
@@ -61,6 +62,7 @@ class GeneratorArguments(TypedDict, total=False):
     file: str | os.PathLike[str] | None
     device: DeviceChoice
     cache_bytes: int
+    precision: Precision
 
 
 class Runtime:
@@ -157,6 +159,8 @@ class Runtime:
             strict: Refuse a model of which some nodes would fall back to the host.
             disable: Compiler optimisations to leave out.
             expose: Intermediate tensors to return as further outputs, or True for all.
+            precision: "bfloat16" allows products with constant weights in that type, where the
+                device is faster so. Sums stay float32, which is the default throughout.
         """
         return await self._supervisor.start_load(partial(self._load, source, **options))
 
@@ -173,6 +177,7 @@ class Runtime:
             source: A folder, or `hf://OWNER/REPO[@REVISION]`.
             file: The model's path within it, if it holds several.
             device: As for `load`.
+            precision: As for `load`.
             cache_bytes: The most memory for the caches of all streams; 4 GiB by default.
         """
         return await self._supervisor.start_load(partial(self._load_generator, source, **options))
@@ -274,11 +279,13 @@ class Runtime:
         file: str | os.PathLike[str] | None = None,
         device: DeviceChoice = None,
         cache_bytes: int = 4 << 30,
+        precision: Precision = "float32",
     ) -> Generator:
         from calrt_async.api.generator import load_generator
 
         self._manager.catalog().select(device)  # A misspelt one should not cost a download.
-        read, load = partial(self._manager.read, expose=()), partial(self._load, device=device)
+        read = partial(self._manager.read, expose=())
+        load = partial(self._load, device=device, precision=precision_of(precision))
         generator = load_generator(source, file, cache_bytes, read, load)
         self._generators.add(weakref.ref(generator, self._generators.discard))
         return generator
@@ -297,6 +304,7 @@ class Runtime:
         strict: bool = False,
         disable: Collection[str] = (),
         expose: Collection[str] | bool = (),
+        precision: Precision = "float32",
     ) -> Model:
         from calrt_async.api.model import Model  # Imported here, on a loader's thread.
 
@@ -305,6 +313,7 @@ class Runtime:
         max_batch = 1 if max_batch is None else whole_number("max_batch", max_batch)
         max_wait = finite_number("max_wait", max_wait, least=0)
         grace_period = finite_number("grace_period", grace_period, least=0)
+        precision = precision_of(precision)
         devices = self._manager.catalog().select(device)
         model = self._manager.read(source, name, expose)
         batching = None
@@ -313,7 +322,9 @@ class Runtime:
 
             independence = RowIndependence(model.graph, self._manager.operators())
             batching = Batching(model.graph, independence, max_batch, max_wait)
-        deployments = self._manager.deploy(model, devices, disable=disable, strict=strict)
+        deployments = self._manager.deploy(
+            model, devices, disable=disable, strict=strict, precision=precision
+        )
         if batching is not None:
             batching.mixes = all(each.takes_steps for each in deployments)
         options = QueueOptions(capacity=queue_size, batching=batching, grace_period=grace_period)

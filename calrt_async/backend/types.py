@@ -67,6 +67,8 @@ class LoadOptions:
     operators: OperatorRegistry
     disable: frozenset[str] = frozenset()
     """Compiler optimisations to leave out."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """The coarsest in which products of float32 may be taken. A backend is free to ignore it."""
 
 
 class Host(Protocol):

@@ -26,6 +26,7 @@ from calrt_async.bench.report import (
 )
 from calrt_async.bench.text import dtype_name
 from calrt_async.bench.workload import Workload
+from calrt_async.core.arguments import Precision
 from calrt_async.devices.placement import HOST
 from calrt_async.errors import CalrtError
 
@@ -45,6 +46,8 @@ class Method:
     concurrency: int = 8
     rate: float | None = None
     seed: int = 0
+    precision: Precision = "float32"
+    """Of the measured loads. The reference runs in float32."""
 
 
 @attrs.define
@@ -71,7 +74,7 @@ class Benchmark:
         """
         self.on_stage("reference outputs")
         try:
-            async with self._loaded(reference) as model:
+            async with self._loaded(reference, "float32") as model:
                 self.reference_outputs = await model.infer(self.workload.feed)
         except CalrtError:
             if reference is not None:
@@ -90,10 +93,13 @@ class Benchmark:
 
     async def _measure(self, device: str) -> DeviceResult:
         info = next(x for x in self.runtime.devices() if device in (x.name, x.name.split(":")[0]))
-        result = DeviceResult(device=device, simulated=info.simulated, precision=info.precision)
+        precision: str = info.precision
+        if precision == "float32" != self.method.precision:
+            precision = f"{self.method.precision} allowed"
+        result = DeviceResult(device=device, simulated=info.simulated, precision=precision)
         self.on_stage(f"{device}: loading")
         try:
-            async with self._loaded(device) as model:
+            async with self._loaded(device, self.method.precision) as model:
                 outputs = await model.infer(self.workload.feed)
                 if self.reference_outputs is None:
                     self.reference_outputs = outputs
@@ -142,8 +148,10 @@ class Benchmark:
                 return
 
     @contextlib.asynccontextmanager
-    async def _loaded(self, device: str | None) -> AsyncIterator[Model]:
-        model = await self.runtime.load(self.workload.path, name=self.workload.name, device=device)
+    async def _loaded(self, device: str | None, precision: Precision) -> AsyncIterator[Model]:
+        model = await self.runtime.load(
+            self.workload.path, name=self.workload.name, device=device, precision=precision
+        )
         try:
             yield model
         finally:

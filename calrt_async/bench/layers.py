@@ -9,6 +9,7 @@ import attrs
 from calrt_async import Outputs, Runtime
 from calrt_async.bench.deviation import Deviation, deviation
 from calrt_async.bench.workload import Workload
+from calrt_async.core.arguments import Precision
 from calrt_async.core.graph import Graph, Node
 
 _READS_ONLY_SHAPES = frozenset({"Shape", "Size"})
@@ -57,10 +58,16 @@ def select_layers(graph: Graph, patterns: Sequence[str] = ()) -> list[str]:
 
 
 def observe(
-    runtime: Runtime, workload: Workload, device: str, layers: Sequence[str]
+    runtime: Runtime,
+    workload: Workload,
+    device: str,
+    layers: Sequence[str],
+    precision: Precision = "float32",
 ) -> Observation:
     def run(expose: Sequence[str]) -> Outputs:
-        model = runtime.load_sync(workload.path, name=workload.name, device=device, expose=expose)
+        model = runtime.load_sync(
+            workload.path, name=workload.name, device=device, expose=expose, precision=precision
+        )
         try:
             return model.infer_sync(workload.feed)
         finally:

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -105,4 +105,8 @@ Html = Annotated[
 ]
 Strict = Annotated[
     bool, typer.Option("--strict", help="Refuse a model that needs fallback to the host.")
+]
+Precision = Annotated[
+    Literal["float32", "bfloat16"],
+    typer.Option(case_sensitive=False, help="bfloat16 allows faster, coarser products."),
 ]

@@ -2,9 +2,18 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, Literal, get_args
 
 from calrt_async.errors import InputError
+
+Precision = Literal["float32", "bfloat16"]
+
+
+def precision_of(value: Any) -> Precision:
+    for known in get_args(Precision):
+        if isinstance(value, str) and value.strip().lower() == known:
+            return known
+    raise InputError(f"precision must be {' or '.join(get_args(Precision))}, not {value!r}")
 
 
 def whole_number(name: str, value: Any, *, least: float = 1, most: float = math.inf) -> int:

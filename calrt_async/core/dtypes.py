@@ -56,6 +56,7 @@ def _numbered(*numbers: int) -> frozenset[np.dtype]:
 
 
 BOOLS: Final = frozenset({BOOL})
+BFLOAT16: Final = np.dtype(ml_dtypes.bfloat16)
 HALVES: Final = _numbered(10, 16)
 FLOATS: Final = HALVES | _numbered(1, 11)
 INDICES: Final = _numbered(6, 7)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from calrt_async.core.arguments import Precision
 from calrt_async.errors import CalrtError, ClosedError, DeviceError, DeviceMemoryError, InputError
 
 if TYPE_CHECKING:
@@ -105,6 +106,7 @@ class DeviceManager:
         *,
         disable: Collection[str],
         strict: bool,
+        precision: Precision,
     ) -> list[Deployment]:
         """Put a model on all the devices or none.
 
@@ -113,7 +115,9 @@ class DeviceManager:
         from calrt_async.backend.types import LoadOptions
         from calrt_async.devices.deployment import Deployment
 
-        options = LoadOptions(operators=self.operators(), disable=_optimisations(disable))
+        options = LoadOptions(
+            operators=self.operators(), disable=_optimisations(disable), precision=precision
+        )
         deployments = [
             Deployment(self.open(info), source, options, strict=strict) for info in devices
         ]

@@ -16,6 +16,7 @@ from calrt_async.compiler.failures import raise_for
 from calrt_async.compiler.passes import OPTIMISATIONS, optimise
 from calrt_async.compiler.stages import Segment, Staged, stage
 from calrt_async.compiler.weights import gather_weights
+from calrt_async.core.arguments import Precision, precision_of
 from calrt_async.core.graph import Graph, Node
 from calrt_async.core.limits import check_size
 from calrt_async.core.tensors import TensorInfo, TensorType
@@ -57,6 +58,7 @@ def compile_graph(
     *,
     operators: OperatorRegistry | None = None,
     disable: Collection[str] = (),
+    precision: Precision = "float32",
     weights: np.ndarray | None = None,
 ) -> "Program":
     """Fold, fuse, pack and compile kernels. One error lists all that is unsupported.
@@ -68,7 +70,7 @@ def compile_graph(
     with contextlib.ExitStack() as closing:
         created = _create_operators(graph, operators or OperatorRegistry(), closing)
         draft = Draft.of(graph, created.__getitem__, Scope())
-        optimise(draft, disable)
+        optimise(draft, disable, precision_of(precision))
         program = Program(draft, weights)
         program.rehearse()
         program.closing = closing.pop_all()

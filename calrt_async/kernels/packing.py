@@ -1,8 +1,8 @@
 """Weights in the order in which kernels read them.
 
 A matrix is cut into *panels* of `Target.panel` columns, the last only as wide as the whole vectors
-that it needs. Each panel is stored row by row, so that a tile streams through it. With bytes, a
-row holds four consecutive depths for each column.
+that it needs. Each panel is stored row by row, so that a tile streams through it. For the
+arithmetic of bytes or of bfloat16, a row holds a word of consecutive depths for each column.
 
 The panels of narrow formats are all whole. With bfloat16, each word of a row holds a column from
 the panel's first half below one from its second. With codes, a block has a row of scales, then
@@ -71,16 +71,16 @@ def pack_winograd(out: np.ndarray, weights: np.ndarray, size: int) -> None:
         _run_block(transform, operands, channels, line // 4)
 
 
-def pack_bytes(out: np.ndarray, weights: np.ndarray) -> None:
-    """Pack int8 `weights[column, tap, depth]`, padding each tap's depth to a multiple of 4."""
+def pack_words(out: np.ndarray, weights: np.ndarray) -> None:
+    """Pack `weights[column, tap, depth]` as the dtype of `out`, with whole words for each tap."""
     columns, taps, depth = weights.shape
-    panel, start = target().panel, 0
+    panel, start, filled = target().panel, 0, depth + -depth % (4 // out.itemsize)
     for first in range(0, columns, panel):
         part = weights[first : first + panel]
-        padded = np.zeros((target().padded(len(part)), taps, -(-depth // 4) * 4), np.int8)
+        padded = np.zeros((target().padded(len(part)), taps, filled), out.dtype)
         padded[: len(part), :, :depth] = part
-        quads = padded.reshape(len(padded), -1).view(np.int32).T
-        out[start : start + padded.size].view(np.int32).reshape(quads.shape)[...] = quads
+        words = padded.reshape(len(padded), -1).view(np.int32).T
+        out[start : start + padded.size].view(np.int32).reshape(words.shape)[...] = words
         start += padded.size
 
 

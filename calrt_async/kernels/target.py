@@ -6,24 +6,28 @@ from functools import cache, partial
 from typing import Any
 
 import attrs
+import numpy as np
 
 from calrt_async.core.forks import no_fork
 from calrt_async.errors import InputError
 
 _ARM = ("aarch64", "arm64")
 
+_NEON = "+neon,+fp-armv8"
 _V2 = "+cx16,+popcnt,+sahf,+sse3,+ssse3,+sse4.1,+sse4.2"
 _V3 = f"{_V2},+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe,+xsave"
 _V4 = f"{_V3},+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
 LEVELS = {
     "generic": ("generic", ""),
-    "neon": ("generic", "+neon,+fp-armv8"),
+    "neon": ("generic", _NEON),
+    "neon-dot": ("generic", f"{_NEON},+dotprod"),
     "sse4": ("x86-64-v2", _V2),
     "avx": ("x86-64-v2", f"{_V2},+avx"),
     "avx2": ("x86-64-v3", _V3),
     "avx-vnni": ("x86-64-v3", f"{_V3},+avxvnni"),
     "avx512": ("x86-64-v4", _V4),
     "avx512-vnni": ("x86-64-v4", f"{_V4},+avx512vnni"),
+    "avx512-bf16": ("x86-64-v4", f"{_V4},+avx512vnni,+avx512bf16"),
 }
 """LLVM's CPU and features for each level, slowest first. The list has all that the CPU implies.
 
@@ -58,6 +62,15 @@ class Target:
     @property
     def has_byte_dot(self) -> bool:
         return self.has("avx512vnni") or self.has("avxvnni")
+
+    @property
+    def byte_bias(self) -> int:
+        """What the dot product takes off each unsigned byte. ARM's has both its sides signed."""
+        return 128 * self.has("dotprod")
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return self.has("avx512bf16") and self.lanes == 16
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
@@ -94,11 +107,18 @@ def level() -> str | None:
 
 
 def _host_features() -> str:
-    with no_fork(), contextlib.suppress(RuntimeError):  # on some systems LLVM can read none
+    features = ""
+    with no_fork():
         from llvmlite import binding
 
-        return binding.get_host_cpu_features().flatten()
-    return ""
+        with contextlib.suppress(RuntimeError):  # on some systems LLVM can read none
+            features = binding.get_host_cpu_features().flatten()
+        if not binding.get_process_triple().startswith(_ARM):
+            return features
+    # LLVM reports few of an ARM's features, while numpy asks the system.
+    extensions = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    has_dot = "ASIMDDP" in (*extensions.get("baseline", ()), *extensions.get("found", ()))
+    return ",".join(filter(None, [features, _NEON, "+dotprod" * has_dot]))
 
 
 def describe(triple: str, cpu: str, features: str) -> Target:

@@ -9,9 +9,10 @@ from typing import Final, Literal, NamedTuple
 
 import numpy as np
 
+from calrt_async.core.dtypes import BFLOAT16
 from calrt_async.kernels.target import target
 
-Arithmetic = Literal["float", "bytes", "small_bytes", "rounded"]
+Arithmetic = Literal["float", "pairs", "bytes", "small_bytes", "rounded"]
 
 LONGEST_BLOCK: Final = 128
 """Longer ones repeat their scale, which costs little memory and spares kernels."""
@@ -26,7 +27,7 @@ _ITEM_BYTES = {"": 0, "uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4}
 
 class WeightFormat(NamedTuple):
     arithmetic: Arithmetic
-    """float32; uint8 times int8, of any size or within [-64, 64]; or rows rounded to int8."""
+    """float32; bfloat16; uint8 times int8, of any size or in [-64, 64]; rows rounded to int8."""
     element: str
     """A dtype's name, or "codes": unsigned fields, each of which means `(code - zero) * scale`."""
     bits: int
@@ -42,10 +43,12 @@ class WeightFormat(NamedTuple):
     @property
     def is_narrow(self) -> bool:
         """Whether it stands for float32 weights, in fewer bits."""
-        return self.element not in ("float32", "int8")
+        return self.arithmetic in ("float", "rounded") and self.element != "float32"
 
     @property
     def operand(self) -> np.dtype:
+        if self.arithmetic == "pairs":
+            return BFLOAT16
         return np.dtype(np.uint8 if self.is_integer else np.float32)
 
     @property
@@ -98,6 +101,7 @@ class WeightFormat(NamedTuple):
 FLOATS: Final = WeightFormat("float", "float32", 32)
 FLOAT16S: Final = WeightFormat("float", "float16", 16)
 BFLOAT16S: Final = WeightFormat("float", "bfloat16", 16)
+PAIRS: Final = WeightFormat("pairs", "bfloat16", 16, block=2)
 BYTES: Final = WeightFormat("bytes", "int8", 8, block=4)
 SMALL_BYTES: Final = BYTES._replace(arithmetic="small_bytes")
 

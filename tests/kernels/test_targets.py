@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from llvmlite import binding
 
@@ -38,7 +39,7 @@ def test_kernels_match_numpy(name):
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
 
 
-@pytest.mark.parametrize("cpu", every_kernel.CPUS)
+@pytest.mark.parametrize("cpu", [*every_kernel.CPUS, *every_kernel.EXTENSIONS])
 def test_every_kernel_compiles(cpu):
     command = [sys.executable, "-m", every_kernel.__name__, cpu]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
@@ -83,6 +84,7 @@ def target_of(monkeypatch):
         (f"{HASWELL} avxvnni", "avx-vnni", 8),
         (SKYLAKE, "avx512", 16),
         (f"{SKYLAKE} avxvnni avx512vnni", "avx512-vnni", 16),
+        (f"{SKYLAKE} avx512vnni avx512bf16", "avx512-bf16", 16),
     ],
 )
 def test_cpus_of_one_level_share_a_target(target_of, features, name, lanes):
@@ -118,6 +120,13 @@ def test_portable_kernels_use_no_features(target_of, monkeypatch, name):
 def test_numbas_features_are_taken_as_given(target_of, monkeypatch):
     monkeypatch.setenv("NUMBA_CPU_FEATURES", "+avx2")
     assert target_of(SKYLAKE).features == "+avx2"
+
+
+@pytest.mark.parametrize(("found", "name"), [(["ASIMDHP"], "neon"), (["ASIMDDP"], "neon-dot")])
+def test_an_arm_has_the_features_that_numpy_finds(target_of, monkeypatch, found, name):
+    monkeypatch.setattr(binding, "get_process_triple", lambda: every_kernel.ARM)
+    monkeypatch.setattr(np, "show_config", lambda mode: {"SIMD Extensions": {"found": found}})
+    assert target_of("crc").features == LEVELS[name][1]
 
 
 @pytest.mark.usefixtures("target_of")

@@ -21,6 +21,8 @@ CPUS = {
     name: (X86, *target.LEVELS[name])
     for name in ("sse4", "avx", "avx2", "avx-vnni", "avx512", "avx512-vnni")
 } | {"aarch64": (ARM, *target.LEVELS["neon"])}
+EXTENSIONS = {"avx512-bf16": X86, "neon-dot": ARM}
+"""Levels that differ from another only in the instructions of their products."""
 ELF_MACHINES = {X86: 62, ARM: 183}
 
 
@@ -124,11 +126,13 @@ def variants():
 def compile_all(cpu):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    chosen = target.describe(*CPUS[cpu])
+    chosen = target.describe(*CPUS.get(cpu) or (EXTENSIONS[cpu], *target.LEVELS[cpu]))
     target.target = lambda: chosen
     from calrt_async.kernels.native.build import compile_object
 
     for name, parameter_sets in variants().items():
+        if cpu in EXTENSIONS and name not in ("gemm.gemm", "narrow.tile", "tile.tile"):
+            continue
         for parameters in parameter_sets:
             print(name, parameters, flush=True)
             code = compile_object(name, parameters, "kernel")

@@ -108,7 +108,12 @@ class Npu(SimulatedDevice):
     def configure(self, source: ModelSource, options: LoadOptions) -> ConfiguredModel:
         power_cycle = self.power_cycle
         self.require_power(since=power_cycle)
-        program = compile_graph(source.graph, operators=options.operators, disable=options.disable)
+        program = compile_graph(
+            source.graph,
+            operators=options.operators,
+            disable=options.disable,
+            precision=options.precision,
+        )
         address = None
         try:
             address = self.allocate(program.weights.nbytes)

@@ -66,6 +66,7 @@ def command(
         typer.Option("--output", "-o", metavar="FILE", help="Write the results as JSON."),
     ] = None,
     html: options.Html = None,
+    precision: options.Precision = "float32",
     threads: options.Threads = None,
     settings: options.Settings = None,
     as_json: options.Json = False,
@@ -80,7 +81,9 @@ def command(
         reference = None if reference is None else runtime.device(reference).name
         given = feeds.InputOptions(inputs, input, shape, seed)
         workload, _ = feeds.prepare(model, name, given, output, html)
-        method = Method(duration=duration, concurrency=concurrency, rate=rate, seed=seed)
+        method = Method(
+            duration=duration, concurrency=concurrency, rate=rate, seed=seed, precision=precision
+        )
         with terminal.progress("Starting", measuring=True) as show_stage:
             benchmark = Benchmark(runtime, workload, method, show_stage)
             report = asyncio.run(

@@ -42,6 +42,7 @@ def command(
         int | None, typer.Option(min=0, metavar="N", help="Makes the draws repeatable.")
     ] = None,
     device: options.Device = None,
+    precision: options.Precision = "float32",
     threads: options.Threads = None,
     settings: options.Settings = None,
 ) -> None:
@@ -63,7 +64,9 @@ def command(
                 raise InputError(f"{folder.label} has no chat template, which --system needs")
             terminal.note("The model has no chat template, so it continues each line as it is.")
         with terminal.progress(f"Loading {folder.name}"):
-            generator = runtime.load_generator_sync(folder.root, file=folder.file, device=device)
+            generator = runtime.load_generator_sync(
+                folder.root, file=folder.file, device=device, precision=precision
+            )
 
         messages = opening = [] if system is None else [{"role": "system", "content": system}]
         for line in _lines():

@@ -43,13 +43,14 @@ def command(
             help="The relative error that counts as more than rounding.",
         ),
     ] = 1e-4,
+    precision: options.Precision = "float32",
     threads: options.Threads = None,
     settings: options.Settings = None,
     as_json: options.Json = False,
 ) -> None:
     """Show each layer's error against a reference device, and where it first grows."""
     with open_runtime(threads, settings) as runtime:
-        reference, *others = _devices(runtime, device)
+        reference, *others = _devices(runtime, device, may_repeat=precision != "float32")
         workload, graph = feeds.prepare(model, name, feeds.InputOptions(inputs, input, shape, seed))
         layers = select_layers(graph, layer or ())
         if layer and not layers:
@@ -59,7 +60,7 @@ def command(
             expected = observe(runtime, workload, reference, layers)
             for other in others:
                 show_stage(f"Running on {other}")
-                got = observe(runtime, workload, other, layers)
+                got = observe(runtime, workload, other, layers, precision)
                 comparisons.append(compare(graph, got, expected, threshold))
     if as_json:
         listed = [attrs.asdict(comparison) for comparison in comparisons]
@@ -69,10 +70,12 @@ def command(
         _print_comparison(comparison, reference, threshold)
 
 
-def _devices(runtime: Runtime, wanted: list[str]) -> list[str]:
+def _devices(runtime: Runtime, wanted: list[str], *, may_repeat: bool) -> list[str]:
     devices = resolve_devices(runtime, wanted)
     if len(devices) == 1:
         devices = resolve_devices(runtime, [runtime.device().name, *devices])
+    if len(devices) == 1 and may_repeat:  # The reference always runs in float32.
+        return devices * 2
     if len(devices) == 1:
         raise InputError(f"there is nothing to compare {devices[0]} with; add another -d DEVICE")
     return devices

@@ -26,6 +26,7 @@ def command(
     name: options.ModelName = None,
     device: options.Device = None,
     strict: options.Strict = False,
+    precision: options.Precision = "float32",
     threads: options.Threads = None,
     settings: options.Settings = None,
     as_json: options.Json = False,
@@ -36,7 +37,9 @@ def command(
         given = feeds.InputOptions(inputs, input, shape, seed)
         workload, _ = feeds.prepare(model, name, given, output)
         with terminal.progress(f"Loading {workload.title}") as show_stage:
-            loaded = runtime.load_sync(workload.path, name=name, device=device, strict=strict)
+            loaded = runtime.load_sync(
+                workload.path, name=name, device=device, strict=strict, precision=precision
+            )
             show_stage(f"Running {workload.title}")
             outputs = loaded.infer_sync(workload.feed)
 

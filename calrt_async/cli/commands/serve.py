@@ -38,6 +38,7 @@ def command(
         int, typer.Option(min=1, metavar="MIB", help="Larger request bodies get 413.")
     ] = 64,
     strict: options.Strict = False,
+    precision: options.Precision = "float32",
     threads: options.Threads = None,
     settings: options.Settings = None,
 ) -> None:
@@ -65,6 +66,7 @@ def command(
                 max_batch=max_batch,
                 max_wait=max_wait_ms / 1e3,
                 strict=strict,
+                precision=precision,
             )
         run_server(
             loaded,

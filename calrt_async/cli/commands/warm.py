@@ -21,6 +21,7 @@ def command(
             "--device", "-d", metavar="DEVICE", help="A device, if not the default. Repeatable."
         ),
     ] = None,
+    precision: options.Precision = "float32",
     settings: options.Settings = None,
     as_json: options.Json = False,
 ) -> None:
@@ -40,7 +41,7 @@ def command(
         for where in resolve_devices(runtime, device or [runtime.device().name]):
             for path, each in wanted:
                 with terminal.progress(f"Loading {path.name} on {where}"):
-                    model = runtime.load_sync(path, name=each, device=where)
+                    model = runtime.load_sync(path, name=each, device=where, precision=precision)
                 warmed.append({"model": model.name, "device": where})
                 model.unload().result()
 

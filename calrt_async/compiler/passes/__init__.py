@@ -6,6 +6,7 @@ from calrt_async.compiler import watching
 from calrt_async.compiler.draft import Draft, Rule
 from calrt_async.compiler.passes import (
     attention_operators,
+    bfloat16,
     classic,
     cleanup,
     decompose,
@@ -22,6 +23,7 @@ from calrt_async.compiler.passes import (
     requantization,
     rotary,
 )
+from calrt_async.core.arguments import Precision
 
 OPTIMISATIONS = (
     "fold", "merge", "halves", "integers", "patterns", "pack", "winograd", "hoist", "fuse",
@@ -29,8 +31,10 @@ OPTIMISATIONS = (
 """What `compile_graph(disable=...)` can turn off. docs/performance.md describes each."""
 
 
-def optimise(draft: Draft, disable: Collection[str]) -> None:
-    """Every rewrite keeps to the rule in docs/numerics.md."""
+def optimise(draft: Draft, disable: Collection[str], precision: Precision = "float32") -> None:
+    """Every rewrite keeps to the rule in docs/numerics.md, but the one that `precision` allows."""
+    if precision != "bfloat16" or "pack" in disable or not bfloat16.is_faster():
+        disable = {*disable, "bfloat16"}
     if not any(call.bodies for call in draft.calls):
         disable = {*disable, "hoist"}  # which spares four passes
 
@@ -64,6 +68,7 @@ def optimise(draft: Draft, disable: Collection[str]) -> None:
         ("patterns", patterns.recognise),
         ("", decompose.decompose),
         ("hoist", hoisting.multiply_all_rows),
+        ("bfloat16", bfloat16.multiply),
         ("pack", packing.Packer(winograd="winograd" not in disable)),
     )
     apply(("pack", matrices.Tables(draft)))

@@ -134,7 +134,7 @@ class Tables:
         self._products = [
             (call.op, call.inputs[1])
             for call in draft.walk()
-            if type(call.op) is PackedMatMul and not call.op.format.is_integer
+            if type(call.op) is PackedMatMul and call.op.operand == FLOAT32
         ]
 
     def __call__(self, edit: Editor, call: Call) -> str | None:

@@ -201,23 +201,33 @@ def _integer_product(
         filters, zeros = (filters ^ 0x80).view(INT8), zeros - 128
     groups = op.group if is_conv else 1
     length = tap_length(op, w.shape) if is_conv else len(w)
-    taps, columns = filters[0].size // length, target().padded(len(filters) // groups)
-
-    def fill(out: np.ndarray) -> None:
-        for part, group in zip(out.reshape(groups, -1), np.split(filters, groups), strict=True):
-            packing.pack_bytes(part, group.reshape(len(group), taps, length))
+    columns = target().padded(len(filters) // groups)
 
     def by_column(values: np.ndarray) -> str:
         grouped = values.astype(INT32).reshape(groups, -1)
         return scope.constant(np.pad(grouped, ((0, 0), (0, columns - grouped.shape[1]))))
 
-    packed = Packed(INT8, groups * columns * taps * -(-length // 4) * 4, [w], fill)
     sums = filters.sum(tuple(range(1, w.ndim)), INT32) - filters[0].size * zeros.astype(INT32)
     common = {"weight_shape": w.shape, "format": packing.byte_format(filters)}
     product = PackedConv(conv=op, **common) if is_conv else PackedMatMul(**common)  # type: ignore[arg-type]
-    weights = scope.derive((name, "bytes", groups, length), lambda: packed)
+    weights = in_words(scope, name, filters, groups, length, INT8)
     b_zeros = by_column(zeros) if zeros.any() else ""
     return edit.emit(product, x, weights, x_zero, by_column(sums), b_zeros, dtype=INT32)
+
+
+def in_words(
+    scope: Scope, name: str, filters: np.ndarray, groups: int, length: int, dtype: np.dtype
+) -> str:
+    """Packs the constant's `filters[column, *depth]`, whose taps have this length."""
+    taps, columns = filters[0].size // length, target().padded(len(filters) // groups)
+
+    def fill(out: np.ndarray) -> None:
+        for part, group in zip(out.reshape(groups, -1), np.split(filters, groups), strict=True):
+            packing.pack_words(part, group.reshape(len(group), taps, length))
+
+    size = groups * columns * taps * (length + -length % (4 // dtype.itemsize))
+    packed = Packed(dtype, size, [scope.constants[name]], fill)
+    return scope.derive((name, "words", groups, length), lambda: packed)
 
 
 def _unsigned(edit: Editor, name: str) -> str:

@@ -38,7 +38,7 @@ def prefer_unsigned(edit: Editor, call: Call) -> str | None:
     if type(call.op) is not DequantizeLinear or len(call.inputs) < 3:
         return None
     encode = edit.made_by(call.inputs[0], QuantizeLinear)
-    if encode is None or len(encode.inputs) < 3 or getattr(encode.op, "output_dtype", 0):
+    if encode is None or len(encode.inputs) < 3 or getattr(encode.op, "output_dtype", None):
         return None
     zeros = [scope.constants.get(each.inputs[2]) for each in (encode, call)]
     if any(zero is None or zero.dtype != INT8 or zero.size != 1 for zero in zeros):
@@ -69,7 +69,7 @@ def skip_round_trip(edit: Editor, call: Call) -> str | None:
     """Codes that are decoded and encoded alike, as around a pooling, come out as they were."""
     scope = edit.scope
     decode = edit.made_by(call.inputs[0], DequantizeLinear) if call.inputs else None
-    if type(call.op) is not QuantizeLinear or decode is None or getattr(call.op, "precision", 0):
+    if type(call.op) is not QuantizeLinear or decode is None or call.op.precision:
         return None
     dtype = scope.dtype(call.outputs[0])
     if not scope.has_dtype(decode.inputs[0], UINT8, INT8) or scope.dtype(decode.inputs[0]) != dtype:
@@ -153,8 +153,8 @@ def _trace(edit: Editor, name: str, depth: int, *, may_snap: bool = True) -> _Su
         return _clipped(scope, x, call) or whole
     constants = [y for other in call.inputs[1:] if (y := _constant(scope, other)) is not None]
     if type(call.op) is Add and not constants:
-        y = _trace(edit, call.inputs[1], depth // 2, may_snap=may_snap and not x.is_summed)
-        return _added(x, y) or whole
+        rest = _trace(edit, call.inputs[1], depth // 2, may_snap=may_snap and not x.is_summed)
+        return _added(x, rest) or whole
     if len(constants) < len(call.inputs[1:]):
         return whole
     if type(call.op) is Add:

@@ -110,7 +110,7 @@ class _HostPart:
     def __init__(self, graph: Graph, options: LoadOptions) -> None:
         self.graph = graph
         self._program = program = compile_graph(
-            graph, operators=options.operators, disable=options.disable
+            graph, operators=options.operators, disable=options.disable, precision=options.precision
         )
         self._executors = ExecutorPool(lambda: Executor(program))
 

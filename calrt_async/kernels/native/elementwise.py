@@ -220,8 +220,10 @@ def formula(terms: Formula, operands: tuple[tuple[str, Role], ...], result: str)
                 constants = across(column, mask)
                 for row in emit.loop(emit.at_most(top + _TALLEST, block.rows), start=top):
                     start_row(row)
-                    x = read(sums + row * stride + column * ITEM_BYTES[dtypes[0]], dtypes[0], mask)
-                    compute(row, column, mask, {0: x} | constants)
+                    total = read(
+                        sums + row * stride + column * ITEM_BYTES[dtypes[0]], dtypes[0], mask
+                    )
+                    compute(row, column, mask, {0: total} | constants)
                     # The caller's next block lies just below. It arrives while that is summed.
                     for upcoming, dtype in ahead:
                         emit.prefetch(upcoming.row(row + block.rows) + column * ITEM_BYTES[dtype])

@@ -31,10 +31,12 @@ from calrt_async.kernels.native.tile import (
     prefetched,
 )
 from calrt_async.kernels.records import GemmRecord
+from calrt_async.kernels.target import target
 from calrt_async.kernels.weight_formats import WIDE_ROWS, WeightFormat, tile_rows
 
 read_gemm = reader(GemmRecord)
 GEMM_BYTES = 8 * len(GemmRecord._fields)
+_BYTE_BIAS = target().byte_bias  # It comes off codes and their zero point alike.
 _WIDENED_AT = 1 << 20  # in the scratch memory, well past the sums and the rows' addresses
 _STREAM_BYTES = 4096  # about what arrives while one line is on its way from memory
 
@@ -89,14 +91,15 @@ def sum_row(g: Any, line: Value) -> Value:
     for tap in emit.loop(g.tap_count):
         start = line + load_word(g.taps, 2 * tap)
         for index, mask in emit.vectors(load_word(g.taps, 2 * tap + 1)):
-            total.value += read(start + index, "uint8", mask)
+            codes = read(start + index, "uint8", mask) - _BYTE_BIAS
+            total.value += codes if mask is None else emit.select(mask, codes, 0)
     return emit.first_lane(emit.across(total.value, operator.add)).convert("sext", emit.I64)
 
 
 @inner
 def start_sums(g: Any, strip: Strip, column: Value, row_sums: Value) -> None:
     """Begin with what the zero points add: `-a_zero * column_sums - row_sum * b_zeros`."""
-    a_zero = emit.splat(emit.load(g.a_zero, kind=emit.I8).convert("zext", emit.I32))
+    a_zero = emit.splat(emit.load(g.a_zero, kind=emit.I8).convert("zext", emit.I32) - _BYTE_BIAS)
     column_sums, b_zeros = g.column_sums + 4 * column, g.b_zeros + 4 * column
     stride = 4 * strip.width
     for at in emit.loop(stride, step=emit.VECTOR_BYTES):

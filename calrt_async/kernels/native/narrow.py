@@ -214,6 +214,8 @@ def _rounded(t: _Tile) -> None:
             lines = [start + group * weights.group_bytes for start in starts]
             dots = _dot_products(t, lines, block, group)
             headers = [_header(weights, block, j) for j in _EVERY_VECTOR]
+            if bias := target().byte_bias:
+                headers = [(scales, zeros - bias) for scales, zeros in headers]
             for i, line in enumerate(lines):
                 step, row_sum = (splat(load(line + weights.group + at, kind=F32)) for at in (0, 4))
                 for j, (scales, zeros) in enumerate(headers):

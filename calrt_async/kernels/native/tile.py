@@ -1,7 +1,7 @@
 """The register tile: the innermost loop of every matrix product and convolution.
 
-One step of it takes 4 bytes from each row of `a` (a float32, or four uint8) and one row of a
-packed panel, so floats and integers share all the code around it.
+One step of it takes 4 bytes from each row of `a` (a float32, two bfloat16 or four uint8)
+and one row of a packed panel, so they all share the code around it.
 """
 
 from collections.abc import Callable
@@ -51,6 +51,10 @@ def sum_pairs(a: Value, b: Value) -> Value:
 
 
 def add_bytes(total: Value, a: Value, b: Value) -> Value:
+    """Multiply unsigned bytes, less `Target.byte_bias`, by signed ones, and add them in fours."""
+    if target().byte_bias:
+        operands = (x.convert("bitcast", _BYTES) for x in (a ^ -0x7F7F7F80, b))
+        return llvm("aarch64.neon.sdot.v4i32.v16i8", INTS, total, *operands)
     if target().has_byte_dot and LANES >= 8:
         # LLVM 22 takes the bytes as such, or as the words that older releases insist on.
         return llvm(f"x86.avx512.vpdpbusd.{32 * LANES}", INTS, total, a, b)
@@ -69,8 +73,19 @@ def _add_small_bytes(total: Value, a: Value, b: Value) -> Value:
     return total + sum_pairs(byte_pairs(a, b), emit.constant(1, SHORTS))
 
 
+def _add_pairs(total: Value, a: Value, b: Value) -> Value:
+    """Each lane of `a` and `b` holds two bfloat16."""
+    a, b = a.convert("bitcast", INTS), b.convert("bitcast", INTS)
+    if target().multiplies_bfloat16:
+        return llvm("x86.avx512bf16.dpbf16ps.512", FLOATS, total, a, b)
+    for x, y in ((a & -0x10000, b & -0x10000), (a << 16, b << 16)):
+        total += x.convert("bitcast", FLOATS) * y.convert("bitcast", FLOATS)
+    return total
+
+
 ARITHMETIC: dict[str, tuple[Any, Callable[[Value, Value, Value], Value]]] = {
     "float": (FLOATS, lambda total, a, b: total + a * b),
+    "pairs": (FLOATS, _add_pairs),
     "bytes": (INTS, add_bytes),
     "small_bytes": (INTS, _add_small_bytes),
 }

@@ -18,6 +18,7 @@ from calrt_async.kernels.records import CHAIN_BYTES, ChainRecord
 from calrt_async.kernels.table import MAX_RECORD_WORDS
 from calrt_async.ops.base import Operator
 from calrt_async.ops.pooling import MaxPool
+from calrt_async.ops.window import Windowed
 from calrt_async.planning.builder import Builder, Room
 from calrt_async.planning.costs import count_tasks
 from calrt_async.planning.grouping.neighbours import Neighbours, leading
@@ -142,6 +143,7 @@ def _next(graph: Neighbours, call: Call) -> Call | None:
 
 def _window_of(call: Call | None) -> _Rows | None:
     op = call and leading(call.op)
+    settings: Windowed
     if type(op) is MaxPool and op.output_count == 1:
         settings, sizes = op, op.kernel_shape
     elif (

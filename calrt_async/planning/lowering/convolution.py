@@ -87,7 +87,7 @@ def _direct(
     slack = -length * item % 4  # the tile reads whole groups of four bytes
     if not all(same(n, 0) for n in (slack, *window.pads_begin, *window.pads_end)):
         widths = [(0, 0), (0, 0), *zip(window.pads_begin, window.pads_end, strict=True)]
-        border = zeros[0] if zeros else builder.constant(np.zeros((), FLOAT32))
+        border = zeros[0] if zeros else builder.constant(np.zeros((), x.dtype))
         x = padded(builder, x, widths, border, order, slack)
     else:
         x = dense(builder, x, order) if whole_rows else packed_along(builder, x, 1)

@@ -30,7 +30,7 @@ _TAP_GRAIN = 64  # a long tap is cut at whole cache lines
 _ROW_BLOCK_BYTES = 256 << 10  # of a task's input, which is read again for each panel
 _MAX_ROW_BLOCK = 768  # so that a block's sums for one panel stay in L2, and fit the scratch memory
 _AMPLE_TILES = 16  # in a block, even if its rows outgrow the cache: they share each panel's fetch
-_SPEEDS = {"float": 1, "rounded": 2, "bytes": 4, "small_bytes": 4}  # roughly
+_SPEEDS = {"float": 1, "pairs": 2, "rounded": 2, "bytes": 4, "small_bytes": 4}  # roughly
 _STREAMING_ROWS = 16  # so few that a step takes as long as its weights take to arrive
 _FEWEST_TILES = 4  # in a block that is cut only to give more threads work
 
@@ -101,7 +101,7 @@ def _tiles(weights: WeightFormat) -> tuple[KernelName | None, KernelName | None]
 
 
 def _driver(weights: WeightFormat) -> KernelName:
-    return "gemm.gemm", BYTES if weights.is_integer else weights
+    return "gemm.gemm", weights if weights.is_narrow else BYTES if weights.is_integer else FLOATS
 
 
 def kernels_with_packing(_op: Operator, a: Declared, *_: Declared | None) -> list[KernelName]:

@@ -128,6 +128,7 @@ class DebuggingNpu(Npu):
                     graph.exposing(names),
                     operators=model.options.operators,
                     disable=model.options.disable,
+                    precision=model.options.precision,
                 )
             return self._exposed[model]
 

@@ -105,7 +105,10 @@ def calrt_memory_usage(device: DeviceMemory) -> MemoryUsage:
 @hookimpl
 def calrt_configure(device: DeviceMemory, model: ModelSource, options: LoadOptions) -> Configured:
     program = backend.compile_graph(
-        model.graph, operators=options.operators, disable=options.disable
+        model.graph,
+        operators=options.operators,
+        disable=options.disable,
+        precision=options.precision,
     )
     executors = backend.ExecutorPool(lambda: backend.Executor(program))
     states = backend.StateKeeper(program, device)
