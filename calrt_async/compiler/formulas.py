@@ -20,7 +20,7 @@ from calrt_async.compiler.internal_ops import (
     Whole,
 )
 from calrt_async.core.dtypes import BOOL, FLOAT32, HALVES, INT64, ONNX_DTYPES
-from calrt_async.kernels.formula import ROUNDER, Formula, Term
+from calrt_async.kernels.formula import Formula, Term
 from calrt_async.kernels.target import target
 from calrt_async.ops import activations, elementwise
 from calrt_async.ops.base import Operator
@@ -106,15 +106,8 @@ def _is_infinite(op: elementwise.IsInf, x: Symbol) -> Symbol:
     return apply("or", above, apply("equal", x, -math.inf) if op.detect_negative else never)
 
 
-def _saturated(op: Encode, x: Symbol, zero: Symbol) -> Symbol:
-    """The nearest code less its zero point, plus `ROUNDER`."""
-    bounds, zero = np.iinfo(op.dtype), apply("float", zero)
-    # With the bound first, NaN becomes the lowest code.
-    return apply("at_most", apply("at_least", bounds.min - zero, x), bounds.max - zero) + ROUNDER
-
-
 def _encode(op: Encode, x: Symbol, zero: Symbol) -> Symbol:
-    return apply("low_bits", _saturated(op, x, zero) + apply("float", zero))
+    return apply(f"{'snap' if type(op) is Snap else 'encode'}_{op.dtype}", x, apply("float", zero))
 
 
 def _named(operation: str) -> Callable[..., Symbol]:
@@ -225,9 +218,7 @@ def expression(
     if kind is Total:
         return lambda x, y: apply("float", x + y), FLOAT32
     if isinstance(op, Encode) and dtypes[0] == FLOAT32 and dtypes[1] in _READABLE:
-        if kind is Snap:
-            return lambda x, zero: _saturated(op, x, zero) - ROUNDER, FLOAT32
-        return partial(_encode, op), op.dtype
+        return partial(_encode, op), FLOAT32 if kind is Snap else op.dtype
     if isinstance(op, Whole) and kinds == {FLOAT32}:
         return lambda x: x, op.dtype
     return _conversion(dtypes[0], ONNX_DTYPES.get(op.to)) if type(op) is Cast else None

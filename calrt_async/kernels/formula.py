@@ -25,6 +25,3 @@ product. "sums" is the block that the calling kernel has just accumulated, or el
 """
 
 MAX_OPERANDS = 24
-
-ROUNDER = 1.5 * 2**23
-"""Adding it to a small float rounds that to the integer which the operation "low_bits" gives."""

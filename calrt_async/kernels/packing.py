@@ -20,7 +20,7 @@ from calrt_async.kernels.loader import kernel
 from calrt_async.kernels.target import target
 from calrt_async.kernels.weight_formats import BYTES, SMALL_BYTES, WeightFormat
 
-PACK = ("movement.pack",)
+PACK, DROP_FAINT = ("movement.pack",), ("movement.drop_faint",)
 _RUN_BYTES = 1 << 20  # of weights that are packed at once, and so of any temporary
 
 _BlockFunction = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 8)
@@ -51,6 +51,11 @@ def pack_floats(out: np.ndarray, weights: np.ndarray) -> None:
         part = part if 4 in part.strides else np.ascontiguousarray(part)
         operands = (out[first * depth :].ctypes.data, 0, 0, part.ctypes.data, *part.strides[::-1])
         _run_block(pack, operands, depth, len(part))
+
+
+def drop_faint(out: np.ndarray) -> None:
+    """Clear packed float32 weights of those that are all but zero."""
+    _run_block(kernel(*DROP_FAINT), (out.ctypes.data, 0, 0), 1, out.nbytes // 4)
 
 
 def filters_kernel(size: int) -> KernelName:

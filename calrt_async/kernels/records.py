@@ -362,6 +362,9 @@ ACTIVATIONS = (
 
 RECURRENT_ROWS, RECURRENT_UNITS = 96, 2048  # at most in a task, whose sums must fit in scratch
 
+FAINT_WEIGHT = 2.0**-100
+"""Smaller ones are subnormal, or make products so, and each use then takes some 100 cycles."""
+
 CHAIN_BYTES = 2 << 20
 """At the end of the scratch memory, for the rows that pass between the steps of a chain."""
 

@@ -17,7 +17,11 @@ MAX_RECORD_WORDS: Final = 1024
 MAX_TASKS: Final = 2**31 - 1
 WAVES_SHIFT: Final = 32
 SCRATCH_BYTES: Final = 4 << 20
-"""What each thread offers its kernels as working memory."""
+"""What each thread offers its kernels as working memory.
+
+When a task starts, the first word says whether this thread's last was the one before it in the same
+wave. If so, the rest is as that one left it. For a wave's only task the word means nothing.
+"""
 SWEEP_SCRATCH_BYTES: Final = SCRATCH_BYTES - 8 * MAX_RECORD_WORDS
 
 # A word whose top two bits are 01 is an address. Sizes and strides never come near that.
@@ -41,7 +45,7 @@ TALLY: Final = 7
 CANCEL, RECALL, RUNNING = 8, 9, 10
 TRIPS_LEFT: Final = 11
 """Unless it is zero, each jump back counts it down, and the one that ends it cancels the run."""
-FUNCTION, FAULT = 16, 17
+FUNCTION, FAULT, WAVE = 16, 17, 18
 DONE: Final = 24
 CLAIMS: Final = 32
 """From here, one line for each seat: its share of the tasks, as `end << 32 | next`."""

@@ -9,7 +9,7 @@ import numpy as np
 from calrt_async.kernels.target import target
 
 # Tasks depend on the machine but not on the thread budget, so that one plan serves any team.
-_CORES = os.cpu_count() or 1
+CORES = os.cpu_count() or 1
 _SHORTEST_TASK_NS = 2_500  # below this, handing a task over costs more than it saves
 _LONGEST_TASK_NS = 1_000_000  # so that cancellation is prompt
 _BYTES_PER_NS = 40
@@ -39,8 +39,8 @@ def nanoseconds(flops: Any, nbytes: Any) -> Any:
 def count_tasks(flops: float, nbytes: float, each_core: int = 8) -> int:
     """Into how many tasks a step of this cost is best divided."""
     time = nanoseconds(flops, nbytes)
-    count = int(max(min(time / _SHORTEST_TASK_NS, each_core * _CORES), time / _LONGEST_TASK_NS))
-    return max(1, count - count % (_CORES if count > _CORES else 2))
+    count = int(max(min(time / _SHORTEST_TASK_NS, each_core * CORES), time / _LONGEST_TASK_NS))
+    return max(1, count - count % (CORES if count > CORES else 2))
 
 
 def add_up(kinds: Sequence[str], has_numpy: bool, numbers: np.ndarray) -> Costs:

@@ -19,6 +19,7 @@ PRODUCT = "g (float[M,K] x) => (float[M,N] y) { y = MatMul(x, w) }"
 def _as_if_faster():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bfloat16, "is_faster", lambda: True)
+        patch.setattr(bfloat16, "_SHALLOWEST", 32)
         yield
 
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import calrt_async as calrt
 from calrt_async.engine.program import compile_graph
 from calrt_async.errors import CalrtError
 from calrt_async.formats.onnx_reader import read_onnx
@@ -57,10 +58,10 @@ WINDOWS = [
     sides=st.sampled_from([(True, True), (True, False), (False, True)]),
     channels=st.sampled_from([5, 32, 72]),
     turn_bytes=st.sampled_from([1, 20_000, 1 << 20]),
-    cached_bytes=st.sampled_from([0, 0, 0, 1 << 30]),
+    most_repeated=st.sampled_from([9, 9, 9, -1]),
     shape=st.tuples(st.integers(1, 3), st.integers(3, 60), st.integers(3, 30)),
 )
-def test_chain(window, sides, channels, turn_bytes, cached_bytes, shape):
+def test_chain(window, sides, channels, turn_bytes, most_repeated, shape):
     first = "a = Conv <pads = [1,1,1,1]> (x, stem)  b = Relu(a)" if sides[0] else "b = Identity(x)"
     last = "e = Conv(d, w11)  y = Relu(e)" if sides[1] else "y = Identity(d)"
     depth = 3 if sides[0] else channels
@@ -73,7 +74,7 @@ def test_chain(window, sides, channels, turn_bytes, cached_bytes, shape):
     model = parse_model(text, **weights)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(chains, "_TURN_BYTES", turn_bytes)
-        patch.setattr(chains, "_CACHED_BYTES", cached_bytes)
+        patch.setattr(chains, "_MOST_REPEATED", most_repeated)
         kinds = check(
             model, {"x": random(2, depth, 9, 8)}, {"x": random(shape[0], depth, *shape[1:])}
         )
@@ -96,6 +97,21 @@ def test_a_wide_layer_of_a_large_image_takes_no_room_in_the_arena():
     check(model, feed)
     program = compile_model(model)
     assert program.plan(program.sole_segment, [feed["x"]]).arena_bytes < 4 * feed["x"].nbytes
+
+
+def test_threads_that_share_a_chain_give_the_bits_of_one():
+    text = """g (float[2,8,90,40] x) => (float[2,8,90,40] y) {
+        a = Conv(x, wide)  b = Conv <group = 96, pads = [2,2,2,2]> (a, w55)  y = Conv(b, slim) }"""
+    shapes = {"wide": (96, 8, 1, 1), "w55": (96, 1, 5, 5), "slim": (8, 96, 1, 1)}
+    model = parse_model(text, **{name: random(*shape) for name, shape in shapes.items()})
+    feeds = [{"x": random(2, 8, 90, 40, seed=seed)} for seed in range(2)]
+    expected = [run_apart(model, feed)[0] for feed in feeds]
+    with calrt.Runtime(threads=3) as runtime:
+        loaded = runtime.load_sync(model)
+        for turn in range(40):
+            np.testing.assert_array_equal(
+                loaded.infer_sync(feeds[turn % 2])["y"], expected[turn % 2]
+            )
 
 
 WEIGHTS = {

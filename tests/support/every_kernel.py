@@ -34,12 +34,8 @@ def formulas():
     takes = logic | {"where": ["bool", "float32", "float32"], "float": ["int32"]}
     divisions = dict.fromkeys(("quotient", "remainder", "modulo"), "int64")
     takes |= {name: [dtype] * 2 for name, dtype in divisions.items()}
-    gives = divisions | {
-        "double": "float64",
-        "int32": "int32",
-        "int64": "int64",
-        "low_bits": "int32",
-    }
+    gives = divisions | {"double": "float64", "int32": "int32", "int64": "int64"}
+    gives |= {"encode_uint8": "uint8", "encode_int8": "int8"}
     tests = {*logic, "less", "less_equal", "equal", "is_nan"}
     for name, function in OPERATIONS.items():
         dtypes = takes.get(name, ["float32"] * len(inspect.signature(function).parameters))
@@ -49,6 +45,12 @@ def formulas():
     for dtype in ELEMENTS.keys() - {"int64"}:
         for role in ("tensor", "scalar", "columns", "sums"):
             yield (), ((dtype, role),), dtype
+    for dtype in ("uint8", "int8"):
+        yield (
+            (Term(f"encode_{dtype}", (~0, ~1)),),
+            (("float32", "sums"), ("float32", "scalar")),
+            dtype,
+        )
     yield (Term("float", (~0,)),), (("int64", "tensor"),), "float32"
 
 
@@ -71,8 +73,8 @@ def variants():
         "control.copy_at": [()],
         "cumulative.accumulate": [("add", "float32"), ("mul", "int64")],
         "detection.suppress": [()],
-        "elementwise.formula": list(formulas()),
         "forest.walk": [("sum",), ("min",), ("max",)],
+        "formulas.formula": list(formulas()),
         "gemm.gemm": [(weights,) for weights in (FLOATS, BYTES, BFLOAT16S, rounded)],
         "heads.count_keys": [(4,), (8,)],
         "indexing.combine": [("add", "float32"), ("mul", "int64"), ("max", "float64")],
@@ -87,6 +89,7 @@ def variants():
         "matmul.dots": [("float32",), ("int64",)],
         "matmul.tiles": [("float64",), ("int32",)],
         "movement.copy": [()],
+        "movement.drop_faint": [()],
         "movement.pack": [()],
         "movement.resample": [(2,)],
         "narrow.look_up": [(FLOATS,), (with_zeros,)],

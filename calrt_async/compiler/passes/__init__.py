@@ -11,6 +11,7 @@ from calrt_async.compiler.passes import (
     cleanup,
     decompose,
     divisions,
+    faint_weights,
     fusion,
     gaps,
     halves,
@@ -72,6 +73,7 @@ def optimise(draft: Draft, disable: Collection[str], precision: Precision = "flo
         ("pack", packing.Packer(winograd="winograd" not in disable)),
     )
     apply(("pack", matrices.Tables(draft)))
+    faint_weights.drop(draft)
     if "fuse" not in disable:
         joining.join_products(draft)
     apply(

@@ -13,7 +13,7 @@ from calrt_async.ops.cast import Cast
 from calrt_async.ops.conv import Conv
 from calrt_async.ops.matmul import MatMul
 
-_SHALLOWEST = 32  # terms of a sum; with fewer, rounding the rows takes what the products save
+_SHALLOWEST = 128  # terms of a sum. Layers with fewer gain least, and add most of the error.
 
 
 def is_faster() -> bool:

@@ -108,8 +108,12 @@ def _conv(edit: Editor, op: Convolution, x: str, key: Any, w: np.ndarray, patch:
 
 
 def _taps(scope: Scope, key: Any, w: np.ndarray) -> str:
-    widths = (0, 0), (0, target().padded(len(w)) - len(w))
-    return scope.derive((key, "taps"), lambda: np.pad(w.reshape(len(w), -1).T, widths))
+    columns = target().padded(len(w))
+
+    def fill(out: np.ndarray) -> None:
+        out[:] = np.pad(w.reshape(len(w), -1).T, ((0, 0), (0, columns - len(w)))).ravel()
+
+    return scope.derive((key, "taps"), lambda: Packed(FLOAT32, columns * w[0].size, [w], fill))
 
 
 def _depthwise_on_codes(

@@ -18,6 +18,7 @@ read_chain = reader(ChainRecord)
 _HEADER_BYTES = 8 * HEADER_WORDS
 _STEPS_AT = 8 * len(ChainRecord._fields)
 _COPY_AT = SCRATCH_BYTES - CHAIN_BYTES - 8 * MAX_RECORD_WORDS
+_MADE_AT = _COPY_AT - 8
 _RING_AT = SCRATCH_BYTES - CHAIN_BYTES
 _LONGEST_BLOCK = 192  # rows, which are read again for each panel
 
@@ -53,14 +54,15 @@ def _aim(operand: int, pixel: int, address: int) -> None:
 
 
 @outer
-def _run_band(c: ChainRecord, before: int, task: int, scratch: int) -> None:
+def _run_band(c: ChainRecord, steps: int, task: int, scratch: int) -> None:
+    before, original = scratch + _COPY_AT, steps - scratch - _COPY_AT
     window = _following(before) if c.ring_rows else before
     record, after = window + _HEADER_BYTES, _following(window)
-    s = read_slide(record)
+    s = read_slide(record + original)
     ring = scratch + _RING_AT
     between = ring + (c.ring_rows * s.row_stride + 63 & -64)
     row, end = s.out_rows * task // c.tasks, s.out_rows * (task + 1) // c.tasks
-    made = 0  # the ring has rows up to this one, counted over all images
+    made = word(scratch + _MADE_AT, 0)  # the ring has rows up to this one, over all images
     set_word(record, _TASKS, 1)
     while row < end:
         image, y = divmod(row, s.out_height)
@@ -91,15 +93,18 @@ def _run_band(c: ChainRecord, before: int, task: int, scratch: int) -> None:
             set_word(after + _HEADER_BYTES, _A, word(record + SLIDE_BYTES, 0))
             _multiply(after, row * s.out_width, count * s.out_width, scratch)
         row += count
+    set_word(scratch + _MADE_AT, 0, made)
 
 
 def chain() -> Any:
     def kernel(record: int, task: int, scratch: int) -> int:
         c, step = read_chain(record), record + _STEPS_AT
         if c.turn_rows:
-            for index in range(c.words):
-                set_word(scratch + _COPY_AT, index, word(step, index))
-            _run_band(c, scratch + _COPY_AT, task, scratch)
+            if not (task and word(scratch, 0)):  # Otherwise the ring goes on from the last task.
+                set_word(scratch + _MADE_AT, 0, 0)
+                for index in range(c.words):
+                    set_word(scratch + _COPY_AT, index, word(step, index))
+            _run_band(c, step, task, scratch)
             return 0
         wave, share = divmod(task, c.tasks)
         for _ in range(wave):

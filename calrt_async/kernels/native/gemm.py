@@ -126,19 +126,21 @@ def multiply_strip(weights: WeightFormat, g: Any, strip: Strip, panel: Value) ->
         if weights.is_narrow:
             multiply_narrow(weights, g, strip, part)
         else:
-            multiply_pass(g, strip, part)
+            # Integer tiles are so quick that the call to finish one would show.
+            multiply_pass(g, strip, part, tiles=2 if weights.is_integer else 1)
 
 
-def multiply_pass(g: Any, strip: Strip, part: Pass) -> None:
-    """Add one pass's taps to the sums, and finish them in the last."""
+def multiply_pass(g: Any, strip: Strip, part: Pass, tiles: int = 1) -> None:
+    """Add one pass's taps to the sums, and in the last finish them, so many `tiles` at a time."""
     streams, stride = strip.rows < BUSY_ROWS, 4 * strip.width
     ahead = emit.Variable(emit.select(streams, part.weights + _STREAM_BYTES, part.end))
     step = emit.select(streams, 0, strip.prefetch_step)
     start_stride = emit.select(part.resumes, stride, 0)
     # Slim panels finish several tiles at once, to spread the cost of the call.
-    group = ROWS * (emit.constant(PANEL) // strip.width)
+    group = tiles * ROWS * (emit.constant(PANEL) // strip.width)
     # Rows for two tiles are shared evenly if both can then prefetch.
-    group = emit.select((strip.rows > group) & (strip.rows < ROWS + BUSY_ROWS), BUSY_ROWS, group)
+    is_tight = (2 * strip.width > PANEL) & (strip.rows > ROWS) & (strip.rows < ROWS + BUSY_ROWS)
+    group = emit.select(is_tight, BUSY_ROWS, group)
     for top in emit.loop(strip.rows, step=group):
         rows = emit.at_most(strip.rows - top, group)
         for sums in finishing(g, strip, part, top, rows):

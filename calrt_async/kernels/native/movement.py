@@ -24,6 +24,7 @@ from calrt_async.kernels.native.emit import (
 )
 from calrt_async.kernels.native.sampling import Tap, mix
 from calrt_async.kernels.native.sweep import Block, block_function
+from calrt_async.kernels.records import FAINT_WEIGHT, float_bits
 from calrt_async.kernels.target import target
 
 PANEL = target().panel
@@ -64,16 +65,22 @@ def copy() -> Any:
     def generate(block: Block) -> None:
         (out, x), item = block.operands(2), block.setting(2)
         packed = out.column_stride.equals(item)
-        turns = packed & item.equals(4) & x.row_stride.equals(4)
-        gapless = turns & out.row_stride.equals(4 * block.columns)
+        turns = packed & x.row_stride.equals(item)
+        gapless = turns & out.row_stride.equals(item * block.columns)
         ways: list[tuple[Value, Callable[[Block], None]]] = [
             (packed & x.column_stride.equals(item), by_rows),
             *[
                 (packed & x.column_stride.equals(0) & item.equals(n), partial(fill, n))
                 for n in ITEMS
             ],
-            *[(gapless & block.columns.equals(n), partial(_interleave, n)) for n in (2, 3, 4)],
-            (turns, transposed),
+            *[
+                (
+                    gapless & item.equals(size) & block.columns.equals(n),
+                    partial(_interleave, size, n),
+                )
+                for size, n in ((4, 2), (4, 3), (4, 4), (1, 3))
+            ],
+            (turns & item.equals(4), transposed),
             *[(item.equals(n), partial(one_by_one, n)) for n in ITEMS],
         ]
         first_that_suits = emit.constant(0)
@@ -127,6 +134,21 @@ def pack() -> Any:
     return block_function(generate)
 
 
+def drop_faint() -> Any:
+    """Make zeros of the floats in whole vectors that are smaller than `FAINT_WEIGHT`, in place."""
+
+    def generate(block: Block) -> None:
+        start = block.operand(0).address
+        for at in loop(start + 4 * block.columns, start=start, step=VECTOR_BYTES):
+            bits = load(at, kind=emit.INTS)
+            size = bits & 0x7FFFFFFF
+            is_faint = (size > 0) & (size < float_bits(FAINT_WEIGHT))
+            with when(emit.any_lane(is_faint)):
+                store(at, select(is_faint, bits ^ size, bits))
+
+    return block_function(generate)
+
+
 def emit_panels(
     out: Value, x: Value, down: Value, across: Value, rows: Value, columns: Value
 ) -> None:
@@ -159,17 +181,18 @@ def copy_bytes(out: Value, x: Value, size: Value) -> None:
                 store(out + offset, load(x + offset, kind=emit.I8))
 
 
-def _interleave(count: int, block: Block) -> None:
+def _interleave(item_bytes: int, count: int, block: Block) -> None:
     """A transpose to very few columns with no gaps, as from colour planes to pixels."""
     out, x = block.operands(2)
+    kind = ir.VectorType(ir.IntType(8 * item_bytes), LANES)
     for row, mask in vectors(block.rows):
-        planes = [load(x.row(row) + i % count * x.column_stride, mask) for i in range(4)]
+        planes = [load(x.row(row) + i % count * x.column_stride, mask, kind) for i in range(4)]
         low, high = (emit.shuffle(planes[i], planes[i + 1], range(2 * LANES)) for i in (0, 2))
         for part in range(count):
             places = range(part * LANES, (part + 1) * LANES)
             mixed = emit.shuffle(low, high, [i % count * LANES + i // count for i in places])
             left = (block.rows - row) * count - part * LANES
-            store(out.row(row) + part * VECTOR_BYTES, mixed, mask and first_lanes(left))
+            store(out.row(row) + part * LANES * item_bytes, mixed, mask and first_lanes(left))
 
 
 def _transpose(

@@ -73,7 +73,8 @@ def spin(seat: int, spins: int) -> None:
 def take_tasks(seat: int, owner: int) -> int:
     """Run tasks of the owner's present step until none is left. Returns how many."""
     seats, taken = word(seat, t.SEATS), 0
-    share = word(seat, t.SEAT_INDEX)
+    share, scratch = word(seat, t.SEAT_INDEX), word(seat, t.SCRATCH)
+    following = -1  # the wave and the task that would go on from this thread's last
     for _ in range(seats):
         claims = t.CLAIMS + t.LINE_WORDS * share
         while seat == owner or not acquire(seat, t.RECALL):
@@ -84,8 +85,11 @@ def take_tasks(seat: int, owner: int) -> int:
             if swap_if(owner, claims, claim, claim + 1):
                 # Read only now: the step cannot end while one of its tasks is claimed.
                 function, record = word(owner, t.FUNCTION), word(owner, t.RECORD)
+                place = word(owner, t.WAVE) << 32 | task
+                set_word(scratch, 0, 1 if place == following else 0)
+                following = place + 1
                 if not acquire(owner, t.CANCEL):  # noqa: SIM102
-                    if call(function, record, task, word(seat, t.SCRATCH)):
+                    if call(function, record, task, scratch):
                         release(owner, t.FAULT, 1)
                 add(owner, t.DONE, 1)
                 taken += 1
@@ -99,6 +103,7 @@ def run_wave(seat: int, function: int, start: int, tasks: int) -> int:
         return call(function, word(seat, t.RECORD), start, word(seat, t.SCRATCH))
     seats = word(seat, t.SEATS)
     set_word(seat, t.FUNCTION, function)
+    set_word(seat, t.WAVE, word(seat, t.WAVE) + 1 & 0x7FFFFFFF)
     set_word(seat, t.FAULT, 0)
     set_word(seat, t.DONE, 0)
     for share in range(seats):

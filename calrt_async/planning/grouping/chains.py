@@ -20,17 +20,17 @@ from calrt_async.ops.base import Operator
 from calrt_async.ops.pooling import MaxPool
 from calrt_async.ops.window import Windowed
 from calrt_async.planning.builder import Builder, Room
-from calrt_async.planning.costs import count_tasks
+from calrt_async.planning.costs import CORES, count_tasks
 from calrt_async.planning.grouping.neighbours import Neighbours, leading
 from calrt_async.planning.lowering.lookup import Grouped
+from calrt_async.planning.lowering.sweep import ceil_div
 from calrt_async.planning.lowering.windows import CHAIN
 from calrt_async.planning.strides import View
 
 _MOST_WEIGHT_BYTES = 128 << 10  # of a convolution, which reads them all at each turn
-_CACHED_BYTES = 512 << 10  # Smaller tensors stay in L2 without help.
-_TURN_BYTES = 192 << 10
+_TURN_BYTES = 192 << 10  # that pass between the steps at once, and should stay in L2
 _LONGEST_TURN = 8  # rows
-_ROWS_FOR_EACH_SHARED = 4  # that a task must have, since it computes again those at its upper edge
+_MOST_REPEATED = 2 / 3  # of a thread's rows: those at its upper edge, which another computes too
 
 
 class _Rows(NamedTuple):
@@ -84,7 +84,7 @@ class Chain(Grouped):
         turns = _turns(
             *self.rows, results[0].strides[2] if self.window else 0,
             slid.strides[2] if has_after else 0, slid.shape[0] * slid.shape[2],
-            passed, flops, nbytes, *[step.tasks for step in steps],
+            flops, nbytes, *[step.tasks for step in steps],
         )  # fmt: skip
         for x in between:
             builder.shrink(x, x.nbytes * turns.keeps + ALIGNMENT)
@@ -102,15 +102,17 @@ class Chain(Grouped):
 @deferred
 def _turns(
     step: int, reach: int, in_bytes: int, out_bytes: int, rows: int,
-    passed: int, flops: int, nbytes: int, *own_tasks: int,
+    flops: int, nbytes: int, *own_tasks: int,
 ) -> _Turns:  # fmt: skip
     """The bytes are those of a row that is passed to the window or from it, and otherwise 0."""
     turn = min(max(_TURN_BYTES // (step * in_bytes + out_bytes), 1), _LONGEST_TURN)
+    turn = min(turn, ceil_div(rows, CORES))
     ring_rows = (turn - 1) * step + reach if in_bytes else 0
-    shared = max(reach - step, 0) if in_bytes else 0
-    tasks = min(count_tasks(flops, nbytes, each_core=1 if shared else 4), rows)
-    is_worth = passed > _CACHED_BYTES and rows * step >= tasks * shared * _ROWS_FOR_EACH_SHARED
-    if is_worth and ring_rows * in_bytes + ALIGNMENT + turn * out_bytes <= CHAIN_BYTES:
+    tasks = min(count_tasks(flops, nbytes, each_core=4), ceil_div(rows, turn))
+    tasks -= tasks % CORES if tasks > CORES else 0
+    repeated = min(tasks, CORES) * max(ring_rows - turn * step, 0)
+    divides = 2 * tasks > min(max(own_tasks), CORES) and repeated <= _MOST_REPEATED * rows * step
+    if divides and ring_rows * in_bytes + ALIGNMENT + turn * out_bytes <= CHAIN_BYTES:
         return _Turns(tasks, 1, turn, ring_rows, keeps=0)
     return _Turns(max(own_tasks), len(own_tasks), 0, 0, keeps=1)
 

@@ -59,7 +59,7 @@ def computed(builder: Builder, formula: Fused, *operands: View) -> View:
 
 def kernel_of(op: Fused) -> KernelName:
     operands = tuple(zip(map(_name_of, op.dtypes), op.roles, strict=True))
-    return "elementwise.formula", op.formula, operands, _name_of(op.result)
+    return "formulas.formula", op.formula, operands, _name_of(op.result)
 
 
 def lower(
@@ -190,7 +190,10 @@ def _sweep_formula(
     lengthen_rows(extents, strides)
     addresses, nbytes = [x.address for x in values], out.nbytes + read
     flops = out.size * sum([_COSTLY_TERMS.get(term.operation, 1) for term in op.formula])
-    sweep(builder, "elementwise", function, extents, addresses, strides, flops=flops, nbytes=nbytes)
+    sweep(
+        builder, "elementwise", function, extents, addresses, strides,
+        flops=flops, nbytes=nbytes, whole="few" if op.roles[0] == "sums" else "",
+    )  # fmt: skip
 
 
 def stored(builder: Builder, x: Sums | Rearranged, shape: Shape, room: Room | None = None) -> View:

@@ -13,6 +13,7 @@ SWEEP = ("sweep.sweep",)
 
 _COLUMN_GRAIN = 64  # whole vectors, panels and cache lines on every target
 _ROW_GRAIN = 16  # so that transposes move whole squares
+_FEW_ROWS = 48
 
 
 class Cut(NamedTuple):
@@ -48,7 +49,8 @@ def sweep(
 ) -> None:
     """The last two axes are the rows and columns of `block`. Missing ones count as 1.
 
-    `whole` is "rows" or "columns" if the function must be given all of those at once. `settings`
+    `whole` is "rows" or "columns" if the function must be given all of those at once, and "few"
+    if it goes down its block a vector at a time, which should then stay in L1. `settings`
     are numbers that it finds after the operands. With `in_turn`, blocks run one at a time,
     and there must be some. A function with needs of its own is given a `cut`.
     """
@@ -84,5 +86,7 @@ def _cut(stacked: int, rows: int, columns: int, flops: int, nbytes: int, whole: 
             row_block = block_size(rows, parts, _ROW_GRAIN if rows >= 4 * _ROW_GRAIN * parts else 1)
         if whole != "columns":
             column_block = block_size(columns, parts // ceil_div(rows, row_block), _COLUMN_GRAIN)
+    if whole == "few":
+        row_block = min(row_block, _FEW_ROWS)
     blocks = stacked * ceil_div(rows, row_block) * ceil_div(columns, column_block)
     return Cut(row_block, column_block, blocks, min(tasks, blocks))

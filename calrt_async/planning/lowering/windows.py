@@ -154,7 +154,7 @@ def slide(
 
 @deferred
 def _tasks(flops: int, nbytes: int, rows: int) -> int:
-    return min(count_tasks(2 * flops, nbytes, each_core=4), rows)
+    return min(count_tasks(2 * flops, nbytes, each_core=1), rows)
 
 
 @deferred
