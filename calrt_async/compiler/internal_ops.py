@@ -156,6 +156,12 @@ class PackedConv(PackedProduct):
     def column_axis(self) -> int:
         return 1 - len(self.weight_shape)
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is a matrix product with a row for each pixel."""
+        is_plain = self.method == "gemm" and self.conv.group == 1 and not any(self.conv.pads or ())
+        return is_plain and {*self.weight_shape[2:], *(self.conv.strides or ())} == {1}
+
     def infer_types(self, x: TensorType, *_: Any) -> tuple[TensorType, ...]:
         window = self.conv.window(x, TensorType(x.dtype, self.weight_shape))
         return (TensorType(self.result, (x.shape[0], self.weight_shape[0], *window.output)),)

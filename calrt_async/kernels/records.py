@@ -164,19 +164,6 @@ class QuantizeRecord(NamedTuple):
     zero: int
 
 
-class ChainRecord(NamedTuple):
-    """Followed by whole steps: a sliding window, and a convolution before it, after it, or both."""
-
-    words: int
-    """Of those steps."""
-    tasks: int
-    turn_rows: int
-    """Of the window's output, which are made at once. With 0, each step is a wave of its own."""
-    ring_rows: int
-    """Of the window's input, which are kept. It is 0 if no convolution makes them."""
-    has_after: int
-
-
 class AttentionRecord(NamedTuple):
     """`softmax(cap(scale * q @ k.T) + mask) @ v` for each batch and head.
 
@@ -364,9 +351,6 @@ RECURRENT_ROWS, RECURRENT_UNITS = 96, 2048  # at most in a task, whose sums must
 
 FAINT_WEIGHT = 2.0**-100
 """Smaller ones are subnormal, or make products so, and each use then takes some 100 cycles."""
-
-CHAIN_BYTES = 2 << 20
-"""At the end of the scratch memory, for the rows that pass between the steps of a chain."""
 
 SLIDE_PIXELS = 8
 """Output pixels that a sliding window sums at once."""

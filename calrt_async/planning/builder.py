@@ -77,8 +77,10 @@ class Builder:
         return (room and room(dtype, shape, order)) or self.empty(dtype, shape, order)
 
     def shrink(self, x: View, nbytes: int) -> None:
-        """Give the new buffer `x` another size."""
-        self.sizes[slot_and_offset(x)[0] + FIRST_SLOT - self._first_buffer] = nbytes
+        """Give the new buffer `x` another size. It then takes no other's place."""
+        slot = slot_and_offset(x)[0]
+        self.sizes[slot + FIRST_SLOT - self._first_buffer] = nbytes
+        self.overwrites = [pair for pair in self.overwrites if pair[0] != slot]
 
     def take_back(self, count: int) -> tuple[list[Step], list[int]]:
         """Remove the last steps, and give them with their words."""

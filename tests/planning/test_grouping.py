@@ -114,6 +114,24 @@ def test_threads_that_share_a_chain_give_the_bits_of_one():
             )
 
 
+GATES = {
+    "squeeze and excite": "p = GlobalAveragePool(r)  q = Conv(p, w)  s = Sigmoid(q)  a = Mul(s, r)",
+    "activation first": "n = BatchNormalization(r, row, row, row, row)  a = Relu(n)",
+    "a gate for each pixel": "s = ReduceMax <axes = [1]> (r)  a = Mul(r, s)",
+}
+
+
+@pytest.mark.parametrize("name", GATES)
+@pytest.mark.parametrize(("channels", "side"), [(5, 3), (72, 41), (128, 7)])
+def test_a_formula_runs_within_the_convolution_that_reads_it(name, channels, side):
+    text = f"""g (float[N,{channels},H,W] x) => (float[N,{channels},H,W] y) {{
+        r = Conv(x, w)  {GATES[name]}  b = Conv(a, w)  y = Add(b, r) }}"""
+    weights = {"w": random(channels, channels, 1, 1) / 8, "row": abs(random(channels)) + 1}
+    shapes = [(1, 1, 1), (3, 2, side), (1, 9, 2), (1, side, side)]
+    feeds = [{"x": random(n, channels, *sides)} for n, *sides in shapes]
+    assert "elementwise" not in check(parse_model(text, opset=17, **weights), *feeds)
+
+
 WEIGHTS = {
     "w8": random(8, 8, 1, 1), "w5": random(5, 8, 1, 1), "wt": random(8, 8, 2, 2),
     "w16": random(16, 8, 1, 1), "w32": random(32, 8, 1, 1), "wd": random(8, 1, 3, 3),

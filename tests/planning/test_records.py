@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 
 import calrt_async
-from calrt_async.kernels import records
+from calrt_async.kernels import chain_records, records
 
-RECORDS = {name for name, kind in vars(records).items() if hasattr(kind, "_fields")}
+RECORDS = {
+    name for name, kind in (vars(records) | vars(chain_records)).items() if hasattr(kind, "_fields")
+}
 
 
 def last_name(node):

@@ -70,6 +70,7 @@ def variants():
         "attention_stream.stream": [()],
         "cells.activate": [()],
         "chain.chain": [()],
+        "chain.prepared": [()],
         "control.copy_at": [()],
         "cumulative.accumulate": [("add", "float32"), ("mul", "int64")],
         "detection.suppress": [()],

@@ -1,22 +1,24 @@
-"""Runs a sliding window together with the convolutions before and after it, a few rows at a time.
+"""Runs neighbouring steps together, a few rows at a time.
 
-What passes between them then stays in a thread's cache, and never has a place in the arena. The
-three are the usual kernels: each turn, they get a copy of their records that is aimed at its rows.
+What passes between them then stays in a thread's cache, and never has a place in the arena. They
+are the usual kernels: each turn, they get a copy of their records that is aimed at its rows.
 """
 
 from typing import Any
 
+from calrt_async.kernels.chain_records import CHAIN_BYTES, ChainRecord, PreparedRecord
 from calrt_async.kernels.native.calls import outer
 from calrt_async.kernels.native.emit import call, greater, lesser, reader, set_word, word
 from calrt_async.kernels.native.gemm import GEMM_BYTES, read_gemm
 from calrt_async.kernels.native.slide import SLIDE_BYTES, read_slide
 from calrt_async.kernels.native.sweep import ceil_div
-from calrt_async.kernels.records import CHAIN_BYTES, ChainRecord, GemmRecord, SlideRecord
+from calrt_async.kernels.records import GemmRecord, SlideRecord
 from calrt_async.kernels.table import HEADER_WORDS, MAX_RECORD_WORDS, SCRATCH_BYTES
 
-read_chain = reader(ChainRecord)
+read_chain, read_prepared = reader(ChainRecord), reader(PreparedRecord)
 _HEADER_BYTES = 8 * HEADER_WORDS
 _STEPS_AT = 8 * len(ChainRecord._fields)
+_OPERANDS_AT = 8 * len(PreparedRecord._fields)
 _COPY_AT = SCRATCH_BYTES - CHAIN_BYTES - 8 * MAX_RECORD_WORDS
 _MADE_AT = _COPY_AT - 8
 _RING_AT = SCRATCH_BYTES - CHAIN_BYTES
@@ -97,6 +99,8 @@ def _run_band(c: ChainRecord, steps: int, task: int, scratch: int) -> None:
 
 
 def chain() -> Any:
+    """A sliding window with the convolutions before and after it."""
+
     def kernel(record: int, task: int, scratch: int) -> int:
         c, step = read_chain(record), record + _STEPS_AT
         if c.turn_rows:
@@ -113,5 +117,25 @@ def chain() -> Any:
         for own in range(tasks * share // c.tasks, tasks * (share + 1) // c.tasks):
             call(word(step, 0), step + _HEADER_BYTES, own, scratch)
         return 0
+
+    return kernel
+
+
+def prepared() -> Any:
+    """A formula with the product that reads it. Each of the product's tasks makes its own rows."""
+
+    def kernel(record: int, task: int, scratch: int) -> int:
+        p, operands = read_prepared(record), scratch + _COPY_AT
+        step = operands + 8 * p.operand_words
+        words = p.operand_words + HEADER_WORDS + word(record + _OPERANDS_AT, p.operand_words + 2)
+        for index in range(words):
+            set_word(operands, index, word(record + _OPERANDS_AT, index))
+        g = read_gemm(step + _HEADER_BYTES)
+        down, across = ceil_div(g.rows, g.row_block), ceil_div(g.columns, g.column_block)
+        first = g.row_block * (task % down if g.columns_outermost else task // across)
+        _aim(operands, first, scratch + _RING_AT)
+        call(p.formula, operands, first, 0, lesser(g.row_block, g.rows - first), p.depth, 0, 0)
+        set_word(step + _HEADER_BYTES, _A, word(operands, 0))
+        return call(word(step, 0), step + _HEADER_BYTES, task, scratch)
 
     return kernel

@@ -14,7 +14,7 @@ from calrt_async.compiler.draft import Call
 from calrt_async.compiler.internal_ops import PackedConv
 from calrt_async.core.open_sizes import deferred
 from calrt_async.core.tensors import ALIGNMENT
-from calrt_async.kernels.records import CHAIN_BYTES, ChainRecord
+from calrt_async.kernels.chain_records import CHAIN_BYTES, ChainRecord
 from calrt_async.kernels.table import MAX_RECORD_WORDS
 from calrt_async.ops.base import Operator
 from calrt_async.ops.pooling import MaxPool
@@ -172,8 +172,7 @@ def _filters_of(call: Call | None) -> PackedConv | None:
 
 def _suits_as_last(graph: Neighbours, call: Call) -> bool:
     op = _filters_of(call)
-    if op is None or op.weight_shape[2:] != (1, 1) or any(op.conv.pads or ()):
+    if op is None or not op.is_pointwise:
         return False
     # One that widens the image had better lead the next chain, which then never stores its result.
-    leads = op.weight_shape[0] > op.weight_shape[1] and _window_of(_next(graph, call))
-    return {*(op.conv.strides or ())} <= {1} and not leads
+    return op.weight_shape[0] <= op.weight_shape[1] or not _window_of(_next(graph, call))

@@ -21,12 +21,13 @@ from calrt_async.ops.pooling import MaxPool
 from calrt_async.ops.resize import Resize, Upsample
 from calrt_async.planning.builder import Builder, Room
 from calrt_async.planning.grouping.chains import Chain
+from calrt_async.planning.grouping.gates import Prepared
 from calrt_async.planning.grouping.neighbours import Neighbours, leading
 from calrt_async.planning.lowering.copies import copy
 from calrt_async.planning.lowering.lookup import Grouped
 from calrt_async.planning.strides import Order, View, channels_last, dense_strides
 
-_CHANNELS_LAST = (PackedConv, MaxPool, Chain, Interleave)
+_CHANNELS_LAST = (PackedConv, MaxPool, Chain, Prepared, Interleave)
 _WRITERS = (*_CHANNELS_LAST, Fused, Resize, Upsample)
 
 

@@ -28,12 +28,22 @@ from calrt_async.planning.lowering.pointwise import kernel_of, plain
 from calrt_async.planning.lowering.sweep import block_size, ceil_div
 from calrt_async.planning.strides import View, channels_last, coalesce
 
+PREPARED = ("chain.prepared",)
+
+_MOST_PREPARED_COLUMNS = 128  # Tasks that share rows each compute them.
+_MOST_PREPARED_DEPTH = 4096  # so that a task's rows fit in `CHAIN_BYTES`
 _PATCH_BLOCK_BYTES = 640 << 10  # transformed patches and their products, which should stay in L2
+
+
+def may_prepare(op: PackedConv) -> bool:
+    """Whether its tasks can compute their own rows of its input, as `grouping/` has them do."""
+    columns, depth = op.weight_shape[:2]
+    return op.is_pointwise and columns <= _MOST_PREPARED_COLUMNS and depth <= _MOST_PREPARED_DEPTH
 
 
 def _packed_kernels(op: PackedConv, x: Declared, *_: Declared | None) -> list[KernelName]:
     if op.method == "gemm":
-        return gemm.kernels(op.format)
+        return [*gemm.kernels(op.format), *[PREPARED] * may_prepare(op)]
     store = kernel_of(plain(FLOAT32))
     if op.method == "winograd":
         return [gemm.FLOAT_TILE, ("winograd.convolve", op.patch), store]

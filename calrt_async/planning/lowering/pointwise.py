@@ -57,6 +57,11 @@ def computed(builder: Builder, formula: Fused, *operands: View) -> View:
     return evaluate(builder, formula, operands, broadcast(*[x.shape for x in operands]))
 
 
+def cost_of(op: Fused) -> int:
+    """In instructions for each vector, roughly."""
+    return sum([_COSTLY_TERMS.get(term.operation, 1) for term in op.formula])
+
+
 def kernel_of(op: Fused) -> KernelName:
     operands = tuple(zip(map(_name_of, op.dtypes), op.roles, strict=True))
     return "formulas.formula", op.formula, operands, _name_of(op.result)
@@ -189,7 +194,7 @@ def _sweep_formula(
     extents, strides = coalesce(out.shape, [x.strides for x in values], order)
     lengthen_rows(extents, strides)
     addresses, nbytes = [x.address for x in values], out.nbytes + read
-    flops = out.size * sum([_COSTLY_TERMS.get(term.operation, 1) for term in op.formula])
+    flops = out.size * cost_of(op)
     sweep(
         builder, "elementwise", function, extents, addresses, strides,
         flops=flops, nbytes=nbytes, whole="few" if op.roles[0] == "sums" else "",
