@@ -45,8 +45,9 @@ TALLY: Final = 7
 CANCEL, RECALL, RUNNING = 8, 9, 10
 TRIPS_LEFT: Final = 11
 """Unless it is zero, each jump back counts it down, and the one that ends it cancels the run."""
-FUNCTION, FAULT, WAVE = 16, 17, 18
+FUNCTION, FAULT = 16, 17
 DONE: Final = 24
+"""How many tasks of the present wave the helpers have done."""
 CLAIMS: Final = 32
 """From here, one line for each seat: its share of the tasks, as `end << 32 | next`."""
 

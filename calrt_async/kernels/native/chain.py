@@ -27,6 +27,7 @@ _LONGEST_BLOCK = 192  # rows, which are read again for each panel
 _A, _FIRST_ROW, _ROWS, _ROW_BLOCK, _COLUMN_BLOCK = map(
     GemmRecord._fields.index, ("a", "first_row", "rows", "row_block", "column_block")
 )
+_COLUMNS_OUTERMOST = GemmRecord._fields.index("columns_outermost")
 _X, _FIRST_LINE, _LINES, _TASKS, _WRAP_ROW, _WRAP_BYTES = map(
     SlideRecord._fields.index, ("x", "first_row", "out_rows", "tasks", "wrap_row", "wrap_bytes")
 )
@@ -131,10 +132,12 @@ def prepared() -> Any:
         for index in range(words):
             set_word(operands, index, word(record + _OPERANDS_AT, index))
         g = read_gemm(step + _HEADER_BYTES)
-        down, across = ceil_div(g.rows, g.row_block), ceil_div(g.columns, g.column_block)
-        first = g.row_block * (task % down if g.columns_outermost else task // across)
+        block, across = divmod(task, ceil_div(g.columns, g.column_block))
+        first = block * g.row_block
         _aim(operands, first, scratch + _RING_AT)
-        call(p.formula, operands, first, 0, lesser(g.row_block, g.rows - first), p.depth, 0, 0)
+        if not (across and word(scratch, 0)):  # Otherwise the last task has left these rows.
+            call(p.formula, operands, first, 0, lesser(g.row_block, g.rows - first), p.depth, 0, 0)
+        set_word(step + _HEADER_BYTES, _COLUMNS_OUTERMOST, 0)
         set_word(step + _HEADER_BYTES, _A, word(operands, 0))
         return call(word(step, 0), step + _HEADER_BYTES, task, scratch)
 

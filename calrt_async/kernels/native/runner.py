@@ -2,7 +2,7 @@
 
 The thread that owns a request deals each step's tasks into one range for each seat. A thread
 works through its own range, which keeps its data in its own cache from step to step, and then
-through the others'. A helper holds nothing between tasks, so it may come and go at any time.
+through the others'. A helper may come at any time, and go between any two tasks.
 """
 
 from typing import Any
@@ -70,29 +70,33 @@ def spin(seat: int, spins: int) -> None:
 
 
 @outer
+def take_share(seat: int, owner: int, share: int) -> int:
+    """Run the tasks that are left in one range of the owner's present wave. Returns how many."""
+    claims, scratch = t.CLAIMS + t.LINE_WORDS * share, word(seat, t.SCRATCH)
+    record, taken, following = word(owner, t.RECORD), 0, -1
+    while seat == owner or not acquire(seat, t.RECALL):
+        claim = acquire(owner, claims)
+        task = claim & 0xFFFFFFFF
+        if task >= claim >> 32:
+            break
+        if swap_if(owner, claims, claim, claim + 1):
+            set_word(scratch, 0, 1 if task == following else 0)
+            taken, following = taken + 1, task + 1
+            # Read only now: the wave cannot end before the tasks that were claimed are counted.
+            function = word(owner, t.FUNCTION)
+            if not acquire(owner, t.CANCEL) and call(function, record, task, scratch):
+                release(owner, t.FAULT, 1)
+    if taken and seat != owner:
+        add(owner, t.DONE, taken)
+    return taken
+
+
+@outer
 def take_tasks(seat: int, owner: int) -> int:
-    """Run tasks of the owner's present step until none is left. Returns how many."""
-    seats, taken = word(seat, t.SEATS), 0
-    share, scratch = word(seat, t.SEAT_INDEX), word(seat, t.SCRATCH)
-    following = -1  # the wave and the task that would go on from this thread's last
+    """From this thread's own range, and then from the others'."""
+    seats, share, taken = word(seat, t.SEATS), word(seat, t.SEAT_INDEX), 0
     for _ in range(seats):
-        claims = t.CLAIMS + t.LINE_WORDS * share
-        while seat == owner or not acquire(seat, t.RECALL):
-            claim = acquire(owner, claims)
-            task = claim & 0xFFFFFFFF
-            if task >= claim >> 32:
-                break
-            if swap_if(owner, claims, claim, claim + 1):
-                # Read only now: the step cannot end while one of its tasks is claimed.
-                function, record = word(owner, t.FUNCTION), word(owner, t.RECORD)
-                place = word(owner, t.WAVE) << 32 | task
-                set_word(scratch, 0, 1 if place == following else 0)
-                following = place + 1
-                if not acquire(owner, t.CANCEL):  # noqa: SIM102
-                    if call(function, record, task, scratch):
-                        release(owner, t.FAULT, 1)
-                add(owner, t.DONE, 1)
-                taken += 1
+        taken += take_share(seat, owner, share)
         share = share + 1 if share + 1 < seats else 0
     return taken
 
@@ -103,15 +107,13 @@ def run_wave(seat: int, function: int, start: int, tasks: int) -> int:
         return call(function, word(seat, t.RECORD), start, word(seat, t.SCRATCH))
     seats = word(seat, t.SEATS)
     set_word(seat, t.FUNCTION, function)
-    set_word(seat, t.WAVE, word(seat, t.WAVE) + 1 & 0x7FFFFFFF)
     set_word(seat, t.FAULT, 0)
     set_word(seat, t.DONE, 0)
     for share in range(seats):
         first, end = start + tasks * share // seats, start + tasks * (share + 1) // seats
         release(seat, t.CLAIMS + t.LINE_WORDS * share, end << 32 | first)
-    take_tasks(seat, seat)
-    spins = 0
-    while acquire(seat, t.DONE) < tasks:
+    left, spins = tasks - take_tasks(seat, seat), 0
+    while acquire(seat, t.DONE) < left:
         spins += 1
         spin(seat, spins)
     return word(seat, t.FAULT)
