@@ -51,6 +51,7 @@ class LoadArguments(TypedDict, total=False):
     max_wait: float
     grace_period: float
     strict: bool
+    host_nodes: Collection[str]
     disable: Collection[str]
     expose: Collection[str] | bool
     precision: Precision
@@ -157,6 +158,8 @@ class Runtime:
             grace_period: The seconds for which requests wait for a lost device to return, if the
                 model has no other; 0.5 by default.
             strict: Refuse a model of which some nodes would fall back to the host.
+            host_nodes: Nodes to run on the host in float32, even if `strict`, by name or by a
+                pattern such as "/head/*". One that matches no node raises `InputError`.
             disable: Compiler optimisations to leave out.
             expose: Intermediate tensors to return as further outputs, or True for all.
             precision: "bfloat16" allows products with constant weights in that type, where the
@@ -302,6 +305,7 @@ class Runtime:
         max_wait: float = 0.002,
         grace_period: float = 0.5,
         strict: bool = False,
+        host_nodes: Collection[str] = (),
         disable: Collection[str] = (),
         expose: Collection[str] | bool = (),
         precision: Precision = "float32",
@@ -323,7 +327,12 @@ class Runtime:
             independence = RowIndependence(model.graph, self._manager.operators())
             batching = Batching(model.graph, independence, max_batch, max_wait)
         deployments = self._manager.deploy(
-            model, devices, disable=disable, strict=strict, precision=precision
+            model,
+            devices,
+            disable=disable,
+            strict=strict,
+            host_nodes=host_nodes,
+            precision=precision,
         )
         if batching is not None:
             batching.mixes = all(each.takes_steps for each in deployments)

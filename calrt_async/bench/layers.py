@@ -63,10 +63,16 @@ def observe(
     device: str,
     layers: Sequence[str],
     precision: Precision = "float32",
+    host_nodes: Sequence[str] = (),
 ) -> Observation:
     def run(expose: Sequence[str]) -> Outputs:
         model = runtime.load_sync(
-            workload.path, name=workload.name, device=device, expose=expose, precision=precision
+            workload.path,
+            name=workload.name,
+            device=device,
+            expose=expose,
+            precision=precision,
+            host_nodes=host_nodes,
         )
         try:
             return model.infer_sync(workload.feed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,3 +22,14 @@ def read(path: Path, name: str | None) -> ModelSource:
     if name is None and len(names) > 1:
         raise InputError(f"{str(path)!r} holds the models {list(names)}; choose one with --name")
     return read_model(path, name=name, implements=OperatorRegistry().implements)
+
+
+def share_host_nodes(
+    wanted: Sequence[tuple[Path, str | None]], host_nodes: Sequence[str] | None
+) -> list[list[str]]:
+    """Each model's own `--host-node` values. One need not match in all the models."""
+    from calrt_async.devices.fallback.host_nodes import share_out
+
+    if not host_nodes:
+        return [[] for _ in wanted]
+    return share_out([read(path, name).graph for path, name in wanted], host_nodes)

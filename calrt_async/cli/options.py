@@ -106,6 +106,15 @@ Html = Annotated[
 Strict = Annotated[
     bool, typer.Option("--strict", help="Refuse a model that needs fallback to the host.")
 ]
+HostNodes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--host-node",
+        "--host-nodes",
+        metavar="NAME",
+        help="A node to run on the host, or a pattern such as '/head/*'. Repeatable.",
+    ),
+]
 Precision = Annotated[
     Literal["float32", "bfloat16"],
     typer.Option(case_sensitive=False, help="bfloat16 allows faster, coarser products."),

@@ -34,7 +34,13 @@ class Deployment:
     """Keeps the model's source, to configure it again after the device was reset or lost."""
 
     def __init__(
-        self, device: OpenDevice, source: ModelSource, options: LoadOptions, *, strict: bool
+        self,
+        device: OpenDevice,
+        source: ModelSource,
+        options: LoadOptions,
+        *,
+        strict: bool,
+        for_host: frozenset[str],
     ) -> None:
         self.device = device
         self.source = source
@@ -44,6 +50,9 @@ class Deployment:
         """Known from the first time that the model is configured."""
         self._options = options
         self._strict = strict
+        self._for_host = for_host
+        """The outputs of the nodes that `host_nodes` names."""
+        self._may_split = bool(for_host) or device.hooks.refuse_nodes is not None
         self._outputs = OutputChecker(device.name, source.graph, options.operators)
         self._runner: DevicePart | SplitModel | None = None
         self._steppings: dict[Carry, Stepping] = {}
@@ -59,7 +68,7 @@ class Deployment:
     @property
     def takes_steps(self) -> bool:
         """Whether its steps go to `calrt_step`, which those of a split model do not."""
-        return self.device.hooks.step is not None and self.device.hooks.refuse_nodes is None
+        return self.device.hooks.step is not None and not self._may_split
 
     def configure(self) -> None:
         with self.device.in_use():
@@ -187,7 +196,7 @@ class Deployment:
                 options = self._options
                 source = with_inputs(self.source, names, options.operators)
                 self._variants[names] = Deployment(
-                    self.device, source, options, strict=self._strict
+                    self.device, source, options, strict=self._strict, for_host=self._for_host
                 )
                 self._variants[names]._occupant = self
             return self._variants[names]
@@ -205,11 +214,13 @@ class Deployment:
         return self._runner
 
     def _configure(self) -> DevicePart | SplitModel:
-        if self.device.hooks.refuse_nodes is None:
+        if not self._may_split:
             self.placement = Placement(self.source.graph, self.device.name, self._options.operators)
             return DevicePart(self.device, self.source, self._options)
         from calrt_async.devices.fallback.split_model import SplitModel
 
-        split = SplitModel(self.device, self.source, self._options, strict=self._strict)
+        split = SplitModel(
+            self.device, self.source, self._options, strict=self._strict, for_host=self._for_host
+        )
         self.placement = split.placement
         return split

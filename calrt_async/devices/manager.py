@@ -106,6 +106,7 @@ class DeviceManager:
         *,
         disable: Collection[str],
         strict: bool,
+        host_nodes: Collection[str],
         precision: Precision,
     ) -> list[Deployment]:
         """Put a model on all the devices or none.
@@ -114,12 +115,15 @@ class DeviceManager:
         """
         from calrt_async.backend.types import LoadOptions
         from calrt_async.devices.deployment import Deployment
+        from calrt_async.devices.fallback.host_nodes import select
 
+        for_host = select(source.graph, host_nodes)
         options = LoadOptions(
             operators=self.operators(), disable=_optimisations(disable), precision=precision
         )
         deployments = [
-            Deployment(self.open(info), source, options, strict=strict) for info in devices
+            Deployment(self.open(info), source, options, strict=strict, for_host=for_host)
+            for info in devices
         ]
         failed = 0
         try:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from calrt_async.devices.fallback.host_nodes import share_out
 from calrt_async.errors import InputError, UnsupportedError
 from calrt_async.formats.hub import locate
 from calrt_async.formats.sources import model_names
@@ -17,12 +18,23 @@ if TYPE_CHECKING:
 
 
 def load_models(
-    runtime: Runtime, paths: Iterable[str | os.PathLike[str]], **load_options: Any
+    runtime: Runtime,
+    paths: Iterable[str | os.PathLike[str]],
+    *,
+    host_nodes: Iterable[str] = (),
+    **load_options: Any,
 ) -> dict[str, Model]:
-    """Load an ONNX file under its stem, and each model of a calbin under its own name."""
-    models = {}
-    for name, (path, member) in _name_models(map(locate, paths)).items():
-        model = runtime.load_sync(path, name=member, **load_options)
+    """Load an ONNX file under its stem, and each model of a calbin under its own name.
+
+    Each of `host_nodes` has to match in only one of the models.
+    """
+    named, models = _name_models(map(locate, paths)), {}
+    shares: list[list[str]] = [[] for _ in named]
+    if host_nodes:
+        graphs = [runtime._manager.read(path, member, ()).graph for path, member in named.values()]
+        shares = share_out(graphs, host_nodes)
+    for (name, (path, member)), share in zip(named.items(), shares, strict=True):
+        model = runtime.load_sync(path, name=member, host_nodes=share, **load_options)
         try:
             model_metadata(name, model.inputs, model.outputs)
         except UnsupportedError as error:

@@ -1,7 +1,6 @@
 """A backend with known faults, which computes with ONNX's reference evaluator."""
 
 import numpy as np
-import onnx
 from onnx.reference import ReferenceEvaluator
 
 from calrt_async.backend import BackendInfo, DeviceInfo, hookimpl
@@ -34,7 +33,7 @@ class ToyBackend:
         if self.refusal:
             raise UnsupportedError(self.refusal)
         self.loaded += 1
-        return ReferenceEvaluator(onnx.load(model.original()))
+        return ReferenceEvaluator(model.original())
 
     @hookimpl
     def calrt_release(self):

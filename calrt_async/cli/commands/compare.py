@@ -43,6 +43,7 @@ def command(
             help="The relative error that counts as more than rounding.",
         ),
     ] = 1e-4,
+    host_nodes: options.HostNodes = None,
     precision: options.Precision = "float32",
     threads: options.Threads = None,
     settings: options.Settings = None,
@@ -60,7 +61,7 @@ def command(
             expected = observe(runtime, workload, reference, layers)
             for other in others:
                 show_stage(f"Running on {other}")
-                got = observe(runtime, workload, other, layers, precision)
+                got = observe(runtime, workload, other, layers, precision, host_nodes or ())
                 comparisons.append(compare(graph, got, expected, threshold))
     if as_json:
         listed = [attrs.asdict(comparison) for comparison in comparisons]

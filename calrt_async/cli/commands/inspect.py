@@ -47,6 +47,7 @@ def command(
     name: options.ModelName = None,
     device: options.Device = None,
     nodes: Annotated[bool, typer.Option("--nodes", help="List every node's placement.")] = False,
+    host_nodes: options.HostNodes = None,
     settings: options.Settings = None,
     as_json: options.Json = False,
 ) -> None:
@@ -58,11 +59,13 @@ def command(
         target = runtime.device(device).name
         path = models.locate(model)
         documents = []
-        for member in [name] if name else model_names(path) or [None]:
+        members: Sequence[str | None] = [name] if name else model_names(path) or [None]
+        shares = models.share_host_nodes([(path, member) for member in members], host_nodes)
+        for member, share in zip(members, shares, strict=True):
             with terminal.progress(f"Loading {member or path.name}"):
                 source = models.read(path, member)
                 shapes = _settled(source, shape or ())
-                loaded = _load(runtime, source, target, shapes)
+                loaded = _load(runtime, source, target, shapes, share)
                 in_numpy = _in_numpy(runtime, _with_shapes(source, shapes))
             if as_json:
                 documents.append(_document(source, loaded, in_numpy))
@@ -79,11 +82,19 @@ def _settled(source: ModelSource, shape: Sequence[str]) -> dict[str, Shape]:
     return {x.name: settled for x in inputs if (settled := given.settle(x)) is not None}
 
 
-def _load(runtime: Runtime, source: ModelSource, device: str, shapes: dict[str, Shape]) -> OnDevice:
+def _load(
+    runtime: Runtime,
+    source: ModelSource,
+    device: str,
+    shapes: dict[str, Shape],
+    host_nodes: list[str],
+) -> OnDevice:
     is_settled = len(shapes) == len(source.graph.inputs)
     result = OnDevice(device=device, shapes=shapes if is_settled else None)
     try:
-        model = runtime.load_sync(_with_shapes(source, shapes), device=device)
+        model = runtime.load_sync(
+            _with_shapes(source, shapes), device=device, host_nodes=host_nodes
+        )
         placement = model.placement
         result = attrs.evolve(
             result,

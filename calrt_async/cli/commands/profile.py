@@ -32,6 +32,7 @@ def command(
         Path | None,
         typer.Option(metavar="FILE", help="Write one request's trace, for ui.perfetto.dev."),
     ] = None,
+    host_nodes: options.HostNodes = None,
     precision: options.Precision = "float32",
     threads: options.Threads = None,
     settings: options.Settings = None,
@@ -46,7 +47,13 @@ def command(
         given = feeds.InputOptions(inputs, input, shape, seed)
         workload, _ = feeds.prepare(model, name, given, trace)
         with terminal.progress(f"Loading {workload.title}", measuring=True) as show_stage:
-            loaded = runtime.load_sync(workload.path, name=name, device=device, precision=precision)
+            loaded = runtime.load_sync(
+                workload.path,
+                name=name,
+                device=device,
+                host_nodes=host_nodes or (),
+                precision=precision,
+            )
             show_stage(f"Profiling {workload.title}")
             profile = profile_steps(runtime, loaded, workload.feed, runs)
         if trace is not None:

@@ -26,6 +26,7 @@ def command(
     name: options.ModelName = None,
     device: options.Device = None,
     strict: options.Strict = False,
+    host_nodes: options.HostNodes = None,
     precision: options.Precision = "float32",
     threads: options.Threads = None,
     settings: options.Settings = None,
@@ -38,7 +39,12 @@ def command(
         workload, _ = feeds.prepare(model, name, given, output)
         with terminal.progress(f"Loading {workload.title}") as show_stage:
             loaded = runtime.load_sync(
-                workload.path, name=name, device=device, strict=strict, precision=precision
+                workload.path,
+                name=name,
+                device=device,
+                strict=strict,
+                host_nodes=host_nodes or (),
+                precision=precision,
             )
             show_stage(f"Running {workload.title}")
             outputs = loaded.infer_sync(workload.feed)

@@ -38,6 +38,7 @@ def command(
         int, typer.Option(min=1, metavar="MIB", help="Larger request bodies get 413.")
     ] = 64,
     strict: options.Strict = False,
+    host_nodes: options.HostNodes = None,
     precision: options.Precision = "float32",
     threads: options.Threads = None,
     settings: options.Settings = None,
@@ -66,6 +67,7 @@ def command(
                 max_batch=max_batch,
                 max_wait=max_wait_ms / 1e3,
                 strict=strict,
+                host_nodes=host_nodes or (),
                 precision=precision,
             )
         run_server(

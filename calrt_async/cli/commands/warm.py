@@ -21,6 +21,7 @@ def command(
             "--device", "-d", metavar="DEVICE", help="A device, if not the default. Repeatable."
         ),
     ] = None,
+    host_nodes: options.HostNodes = None,
     precision: options.Precision = "float32",
     settings: options.Settings = None,
     as_json: options.Json = False,
@@ -36,12 +37,15 @@ def command(
         for path in map(models.locate, sources)
         for each in ([name] if name else model_names(path) or [None])
     ]
+    shares = models.share_host_nodes(wanted, host_nodes)
     warmed = []
     with open_runtime(None, settings) as runtime:
         for where in resolve_devices(runtime, device or [runtime.device().name]):
-            for path, each in wanted:
+            for (path, each), share in zip(wanted, shares, strict=True):
                 with terminal.progress(f"Loading {path.name} on {where}"):
-                    model = runtime.load_sync(path, name=each, device=where, precision=precision)
+                    model = runtime.load_sync(
+                        path, name=each, device=where, host_nodes=share, precision=precision
+                    )
                 warmed.append({"model": model.name, "device": where})
                 model.unload().result()
 

@@ -8,9 +8,10 @@ import attrs
 
 from calrt_async.backend.types import LoadOptions
 from calrt_async.compiler.portable import propagate_types, simplify
-from calrt_async.core.graph import Graph, ModelSource
+from calrt_async.core.graph import Graph, ModelSource, Node
 from calrt_async.core.tensors import TensorInfo, TensorType
 from calrt_async.devices.device_part import DevicePart
+from calrt_async.devices.fallback.host_nodes import name_of
 from calrt_async.devices.open_device import OpenDevice
 from calrt_async.errors import CalrtError, UnsupportedError
 from calrt_async.ops.registry import OperatorRegistry
@@ -65,16 +66,20 @@ def _without_renaming(graph: Graph, operators: OperatorRegistry) -> Graph:
     def renamed(names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(new_names.get(name, name) for name in names)
 
+    def rewired(node: Node) -> Node:
+        # A node without a name still goes by the output that it has in the file.
+        name = node.name if new_names.keys().isdisjoint(node.outputs) else name_of(node)
+        return attrs.evolve(
+            node, inputs=renamed(node.inputs), outputs=renamed(node.outputs), name=name
+        )
+
     types = dict(graph.types)
     for old, new in new_names.items():
         if old in types:
             types[new] = attrs.evolve(types.pop(old), name=new)
     return attrs.evolve(
         graph,
-        nodes=tuple(
-            attrs.evolve(node, inputs=renamed(node.inputs), outputs=renamed(node.outputs))
-            for node in nodes
-        ),
+        nodes=tuple(map(rewired, nodes)),
         outputs=tuple(attrs.evolve(y, name=aliases.get(y.name, y.name)) for y in graph.outputs),
         types=types,
     )

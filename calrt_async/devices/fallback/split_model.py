@@ -1,4 +1,4 @@
-"""Running a model on a device that refuses some of its nodes; the host takes those."""
+"""Running a model of which the host takes the nodes that were named, or that a device refuses."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from calrt_async.core.graph import Graph, ModelSource, Node
 from calrt_async.core.tensors import TensorType
 from calrt_async.devices.device_part import DevicePart
 from calrt_async.devices.fallback.handover import configure_part, prepare
-from calrt_async.devices.fallback.partition import count_crossings, partition
+from calrt_async.devices.fallback.host_nodes import find_again
+from calrt_async.devices.fallback.partition import Part, count_crossings, partition
 from calrt_async.devices.open_device import OpenDevice
 from calrt_async.devices.output_checks import OutputChecker
 from calrt_async.devices.placement import Placement
@@ -26,6 +27,8 @@ from calrt_async.engine.pool import ExecutorPool
 from calrt_async.engine.program import compile_graph
 from calrt_async.errors import DeviceError, UnsupportedError
 from calrt_async.ops.registry import OperatorRegistry
+
+NAMED = "host_nodes names it"
 
 _LISTED_REASONS = 12
 
@@ -37,15 +40,24 @@ class SplitModel:
     """
 
     def __init__(
-        self, device: OpenDevice, source: ModelSource, options: LoadOptions, *, strict: bool
+        self,
+        device: OpenDevice,
+        source: ModelSource,
+        options: LoadOptions,
+        *,
+        strict: bool,
+        for_host: frozenset[str],
     ) -> None:
         self._device = device
         self._operators = options.operators
         self._graph = graph = prepare(source.graph, options.operators)
-        refused = _ask_for_refusals(device, graph, options.operators)
+        named = find_again(for_host, source.graph, graph) if for_host else set()
+        refused, parts = _split(device, graph, named, options.operators)
         if strict and refused:
             raise UnsupportedError(_explain_refusals(device.name, refused))
-        parts = partition(graph, refused)
+        refused |= dict.fromkeys(named, NAMED)
+        # Nodes are named for their accuracy, which a lower precision on the host would undo.
+        host_options = attrs.evolve(options, precision="float32") if named else options
         self.placement = Placement(
             graph, device.name, options.operators, refused=refused, crossings=count_crossings(parts)
         )
@@ -55,7 +67,7 @@ class SplitModel:
             for part in parts:
                 runner: _HostPart | DevicePart
                 if part.on_host:
-                    runner = _HostPart(part.graph, options)
+                    runner = _HostPart(part.graph, host_options)
                 else:
                     runner = configure_part(device, source, part.graph, options, whole=not refused)
                     self._checks[runner] = OutputChecker(device.name, part.graph, options.operators)
@@ -139,12 +151,32 @@ class _Times:
         request.transfer_time, request.modelled_time = self.transfer, self.modelled
 
 
+def _split(
+    device: OpenDevice, graph: Graph, named: set[Node], operators: OperatorRegistry
+) -> tuple[dict[Node, str], list[Part]]:
+    """What the backend refuses of the nodes that are not `named`, and the parts that follow."""
+    if not named:
+        refused = _ask_for_refusals(device, graph, operators)
+        return refused, partition(graph, refused)
+    # The backend did not choose these cuts, and may take a node only together with its neighbour.
+    refused = {}
+    while True:
+        parts, before = partition(graph, named | refused.keys()), len(refused)
+        for part in parts:
+            if not part.on_host:
+                refused |= _ask_for_refusals(device, part.graph, operators)
+        if len(refused) == before:
+            return refused, parts
+
+
 def _ask_for_refusals(
     device: OpenDevice, graph: Graph, operators: OperatorRegistry
 ) -> dict[Node, str]:
+    if device.hooks.refuse_nodes is None:
+        return {}
     # A backend knows a standard operator by name, and would run it as the standard says.
     built_in = OperatorRegistry()
-    answer = device.require("refuse_nodes")(device.handle, graph) or {}
+    answer = device.hooks.refuse_nodes(device.handle, graph) or {}
     if not isinstance(answer, Mapping) or not answer.keys() <= set(graph.nodes):
         raise DeviceError(
             f"{device.name}: calrt_refuse_nodes must map nodes of the given graph to reasons"
