@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, overload
 
 import attrs
+import numpy as np
 
 from calrt_async.core.tensors import Shape, TensorInfo, TensorType
 from calrt_async.errors import InputError, ModelError, UnsupportedError
@@ -18,10 +18,7 @@ if TYPE_CHECKING:
 
 HOST = "host"
 
-# The position of the second factor among the inputs. The first factor always comes first.
-_CONVOLUTIONS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3, "ConvTranspose": 1}
-_PRODUCTS = {"MatMul": 1, "MatMulInteger": 1, "QLinearMatMul": 3, "Gemm": 1}
-_UNCOUNTED = frozenset({"Attention", "DeformConv", "Einsum", "GRU", "LSTM", "RNN"})
+_MOST_TELLING_VALUES = 64  # an integer input up to this size may decide shapes or a branch
 
 
 @attrs.frozen(kw_only=True)
@@ -52,12 +49,14 @@ class Placement(Sequence[NodePlacement]):
         refused: Mapping[Node, str] | None = None,
         crossings: int | None = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
+        values: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         self._graph = graph
         self._device = device
         self._operators = operators
         self._refused = refused or {}
         self._shapes = shapes or {}
+        self._values = values or {}
         self.crossings = len(graph.inputs) + len(graph.outputs) if crossings is None else crossings
         """How many tensors pass between host and device in one request."""
 
@@ -68,6 +67,11 @@ class Placement(Sequence[NodePlacement]):
             if name not in inputs:
                 raise InputError(f"the model has no input {name!r}; it has {list(inputs)}")
             _check_fits(inputs[name], shape)
+        return self._resized(shapes, {})
+
+    def _resized(
+        self, shapes: Mapping[str, Sequence[int]], values: Mapping[str, np.ndarray]
+    ) -> Placement:
         return Placement(
             self._graph,
             self._device,
@@ -75,11 +79,17 @@ class Placement(Sequence[NodePlacement]):
             refused=self._refused,
             crossings=self.crossings,
             shapes=shapes,
+            values=values,
         )
 
     @property
     def device_share(self) -> float | None:
-        """The fraction of MACs that run on the device; None if some are unknown or all are 0."""
+        """The fraction of MACs that run on the device.
+
+        For a model that is split with the host, it is None if some are unknown or all are 0.
+        """
+        if len(self._refused) in (0, len(self)):
+            return 0.0 if self._refused else 1.0
         total = on_device = 0
         for node in self._nodes:
             if node.macs is None:
@@ -104,7 +114,10 @@ class Placement(Sequence[NodePlacement]):
 
     @cached_property
     def _nodes(self) -> tuple[NodePlacement, ...]:
-        types = self._propagate()
+        from calrt_async.devices.macs import MacCounter
+
+        declared = {**self._graph.types, **{x.name: x for x in self._graph.inputs}}
+        counter = MacCounter(self._propagate(), declared, self._operators)
         return tuple(
             NodePlacement(
                 name=node.name or next(iter(node.outputs), ""),
@@ -112,7 +125,7 @@ class Placement(Sequence[NodePlacement]):
                 outputs=node.outputs,
                 device=HOST if node in self._refused else self._device,
                 reason=self._refused.get(node, "the backend accepts it"),
-                macs=_count_macs(node, types),
+                macs=counter.count(node),
             )
             for node in self._graph.nodes
         )
@@ -120,18 +133,34 @@ class Placement(Sequence[NodePlacement]):
     def _propagate(self) -> Mapping[str, TensorType]:
         from calrt_async.compiler.portable import propagate_types
 
-        inputs = []
+        known: dict[TensorInfo, TensorType] = {}
         for info in self._graph.inputs:
             shape = self._shapes.get(info.name, _one_sample(info))
-            if shape is None or info.dtype is None or info.sequence:
-                return {}
-            inputs.append(TensorType(info.dtype, tuple(shape)))
+            if shape is not None and info.dtype is not None and not info.sequence:
+                known[info] = TensorType(info.dtype, tuple(shape), self._values.get(info.name))
         try:
-            return propagate_types(self._graph, inputs, self._operators)
+            graph = attrs.evolve(self._graph, inputs=tuple(known))
+            return propagate_types(graph, list(known.values()), self._operators)
         except (InputError, ModelError, UnsupportedError):
             if self._shapes:
                 raise
             return {}  # a batch of one was only a guess, and the backend may have its own operators
+
+
+def share_of_request(placement: Placement, feed: Mapping[str, Any]) -> float | None:
+    """`device_share` for inputs that the model has run on, whose values may tell too."""
+    arrays = {name: x for name, x in feed.items() if isinstance(x, np.ndarray)}
+    values = {
+        name: x
+        for name, x in arrays.items()
+        if x.dtype.kind in "biu" and x.size <= _MOST_TELLING_VALUES
+    }
+    try:
+        return placement._resized(
+            {name: x.shape for name, x in arrays.items()}, values
+        ).device_share
+    except (InputError, ModelError, UnsupportedError):  # the backend knows more than we do
+        return None
 
 
 def _one_sample(info: TensorInfo) -> Shape | None:
@@ -148,19 +177,3 @@ def _check_fits(info: TensorInfo, shape: Sequence[int]) -> None:
     )
     if not fits:
         raise InputError(f"input {info.name!r} has shape {list(declared)}, not {list(shape)}")
-
-
-def _count_macs(node: Node, types: Mapping[str, TensorType]) -> int | None:
-    if node.subgraphs or node.op_type in _UNCOUNTED:
-        return None
-    position = _CONVOLUTIONS.get(node.op_type) or _PRODUCTS.get(node.op_type)
-    if position is None or node.domain:
-        return 0
-    names = (node.inputs[0], node.inputs[position], node.outputs[0])
-    if not all(name in types for name in names):
-        return None
-    x, weights, y = (types[name] for name in names)
-    if node.op_type in _CONVOLUTIONS:
-        visited = x if node.op_type == "ConvTranspose" else y
-        return visited.size * math.prod(weights.shape[1:])
-    return y.size * x.shape[0 if node.attributes.get("transA") else -1]
