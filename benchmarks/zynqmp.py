@@ -10,7 +10,8 @@ import numpy as np
 import calrt_async as calrt
 from benchmarks import corpus
 
-MODELS = ("resnet50", "ocr_cls", "ocr_det", "minilm")
+MODELS = ("resnet50", "resnet50_int8", "ocr_cls", "ocr_det", "minilm", "minilm_int8")
+CLASSIFIERS = ("resnet50", "resnet50_int8")
 MIN_SAME_TOP_CLASS = 6
 MAX_RELATIVE_ERROR = 0.15
 MAX_TIME_RATIO = 3.0
@@ -36,7 +37,7 @@ def compare(runtime: calrt.Runtime, name: str, rounds: int) -> bool:
     path, feed = corpus.load(name)
     host, fpga = (runtime.load_sync(path, device=device) for device in ("xg", "zynqmp"))
     feeds = [feed]
-    if name == "resnet50":
+    if name in CLASSIFIERS:
         feeds = [{"pixel_values": photo} for photo in corpus.photos().values()]
     expected, actual = (
         np.concatenate([first_output(model, one) for one in feeds]) for model in (host, fpga)
@@ -57,7 +58,7 @@ def compare(runtime: calrt.Runtime, name: str, rounds: int) -> bool:
         f"  measured time       {fpga_time * 1e3:.1f} ms, "
         f"{fpga_time / host_time:.2f} times xg's {host_time * 1e3:.1f} ms"
     )
-    if name != "resnet50":
+    if name not in CLASSIFIERS:
         return bool(np.isfinite(error))
     same = int(np.sum(actual.argmax(axis=1) == expected.argmax(axis=1)))
     print(f"  same top class      {same} of {len(feeds)} photos")
@@ -65,8 +66,10 @@ def compare(runtime: calrt.Runtime, name: str, rounds: int) -> bool:
         "every convolution on the FPGA": all(node.op_type != "Conv" for node in on_host),
         f"the same top class on {MIN_SAME_TOP_CLASS}": same >= MIN_SAME_TOP_CLASS,
         f"relative error under {MAX_RELATIVE_ERROR}": error < MAX_RELATIVE_ERROR,
-        f"within {MAX_TIME_RATIO:g} times xg's time": fpga_time <= MAX_TIME_RATIO * host_time,
     }
+    if name == "resnet50":  # in int8 the simulator has the same work, and xg far less
+        fast = fpga_time <= MAX_TIME_RATIO * host_time
+        targets[f"within {MAX_TIME_RATIO:g} times xg's time"] = fast
     for target, met in targets.items():
         print(f"  {'met' if met else 'MISSED'}: {target}")
     return all(targets.values())

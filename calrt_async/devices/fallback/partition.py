@@ -21,17 +21,35 @@ def partition(graph: Graph, on_host: Collection[Node]) -> list[Part]:
     Nodes are reordered, so that parallel branches share their trips to the device. Those with
     slack can go early or late; whichever moves fewer tensors is taken.
     """
-    producers = {name: node for node in graph.nodes for name in node.outputs}
+    weights = _stored_weights(graph, on_host)
+    nodes = [node for node in graph.nodes if weights.keys().isdisjoint(node.outputs)]
+    producers = {name: node for node in nodes for name in node.outputs}
     before: dict[Node, list[Node]] = defaultdict(list)
     after: dict[Node, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
+    for node in nodes:
         for producer in (producers[name] for name in node.reads if name in producers):
             before[node].append(producer)
             after[producer].append(node)
-    early = _number_stages(graph.nodes, before, on_host)
-    from_end = _number_stages(reversed(graph.nodes), after, on_host)
+    early = _number_stages(nodes, before, on_host)
+    from_end = _number_stages(reversed(nodes), after, on_host)
     late = {node: -stage for node, stage in from_end.items()}
-    return min(_cut(graph, early), _cut(graph, late), key=count_crossings)
+    return min(_cut(graph, early, weights), _cut(graph, late, weights), key=count_crossings)
+
+
+def _stored_weights(graph: Graph, on_host: Collection[Node]) -> dict[str, Node]:
+    """Weights that are stored as codes never cross: each part that reads one gets its nodes."""
+    on_device = {name for node in graph.nodes if node not in on_host for name in node.reads}
+    weights: dict[str, Node] = {}
+    for node in graph.nodes:
+        moves = node.op_type in ("Transpose", "Reshape") and node.inputs[0] in weights
+        if (
+            (moves or node.op_type == "DequantizeLinear")
+            and not node.domain
+            and all(name in graph.constants or name in weights for name in node.reads)
+            and not (node in on_host and node.outputs[0] in on_device)
+        ):
+            weights[node.outputs[0]] = node
+    return weights
 
 
 def count_crossings(parts: Sequence[Part]) -> int:
@@ -50,10 +68,18 @@ def _number_stages(
     return stages
 
 
-def _cut(graph: Graph, stages: Mapping[Node, int]) -> list[Part]:
+def _cut(graph: Graph, stages: Mapping[Node, int], weights: Mapping[str, Node]) -> list[Part]:
     members: dict[int, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        members[stages[node]].append(node)
+        if node in stages:
+            members[stages[node]].append(node)
+    if shown := [weights[y.name] for y in graph.outputs if y.name in weights]:
+        members[min(members, default=0) // 2 * 2][:0] = shown  # on the host, first of all
+
+    def with_weights(node: Node) -> list[Node]:
+        makers = (weights[name] for name in node.reads if name in weights)
+        return [*(each for maker in makers for each in with_weights(maker)), node]
+
     inferred = {**graph.types, **{x.name: x for x in graph.inputs}}
     outputs = {y.name: y for y in graph.outputs if y.dtype is not None}
     declared = inferred | outputs
@@ -66,12 +92,15 @@ def _cut(graph: Graph, stages: Mapping[Node, int]) -> list[Part]:
     parts = []
     needed_later = {info.name for info in graph.outputs}
     for stage in sorted(members, reverse=True):
-        nodes = members[stage]
+        own = [name for node in members[stage] for name in node.outputs if name]
+        nodes = dict.fromkeys(each for node in members[stage] for each in with_weights(node))
         made = dict.fromkeys(name for node in nodes for name in node.outputs if name)
         read = dict.fromkeys(name for node in nodes for name in node.reads if name not in made)
         piece = Graph(
             inputs=describe((name for name in read if name not in graph.constants), readable),
-            outputs=describe((name for name in made if name in needed_later), declared),
+            outputs=describe(
+                (name for name in dict.fromkeys(own) if name in needed_later), declared
+            ),
             nodes=tuple(nodes),
             constants={name: graph.constants[name] for name in read if name in graph.constants},
             types={name: declared[name] for name in (*read, *made) if name in declared},

@@ -89,6 +89,19 @@ def filter_bytes(count: int, elements: int, groups: int) -> int:
     return padded_count * align_to_x(elements, FILTER_ELEMENT_ALIGNMENT)
 
 
+def quantize_filters(filters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each OIHW filter as a row of int8 in HWI order, and the magnitude that 127 stands for."""
+    ordered, count = filters.transpose(0, 2, 3, 1), len(filters)
+    if filters.dtype == np.int8:
+        return ordered.reshape(count, -1), np.full(count, float(INT8_MAX))
+    rows = ordered.astype(np.float64, order="C").reshape(count, -1)
+    peaks = np.maximum(rows.max(axis=1), -rows.min(axis=1))
+    rows *= INT8_MAX
+    rows /= np.where(peaks > 0, peaks, 1)[:, None]
+    rows += np.copysign(0.5, rows)  # the cast truncates, so halves round away from zero
+    return rows.astype(np.int8), peaks
+
+
 def format_filters(
     filters: np.ndarray, *, groups: int = 1
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -96,14 +109,11 @@ def format_filters(
 
     Returns the int8 bytes, the scale pair of all filters together, and for each filter the ratio
     of its largest magnitude to the overall one. Multiply that ratio into the channel's scale.
+    Filters that are int8 already are stored as they are.
     """
     count = len(filters)
-    rows = filters.transpose(0, 2, 3, 1).astype(np.float64, order="C").reshape(count, -1)
+    rows, peaks = quantize_filters(filters)
     elements = rows.shape[1]
-    peaks = np.maximum(rows.max(axis=1), -rows.min(axis=1))
-    rows *= INT8_MAX
-    rows /= np.where(peaks > 0, peaks, 1)[:, None]
-    rows += np.copysign(0.5, rows)  # the cast below truncates, so halves round away from zero
     stored = np.zeros(filter_bytes(count, elements, groups), np.int8)
     padded = stored.reshape(groups, -1, align_to_x(elements, FILTER_ELEMENT_ALIGNMENT))
     padded[:, : count // groups, :elements] = rows.reshape(groups, -1, elements)

@@ -14,8 +14,13 @@ from calrt_zynqmp.driver import (
     SplitConvArgs,
     format_depthwise,
 )
+from calrt_zynqmp.driver.formats import INT8_MAX, quantize_filters, scale_pair
+from calrt_zynqmp.lowering.encodings import Encoding
 from calrt_zynqmp.lowering.layers import AffineLayer, Window, concat_arguments
+from calrt_zynqmp.lowering.saturation import scale_all
 from calrt_zynqmp.lowering.tensors import Image, new_image
+
+_CODE_TOLERANCE = 1e-3  # far more than float32 loses in multiplying by a step and dividing again
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -25,7 +30,35 @@ class Convolution(AffineLayer):
     filters: np.ndarray
     window: Window
     groups: int = 1
+    filter_steps: np.ndarray | None = None
+    """The scales with which the model stores the filters as codes, if it does."""
     _weights: list[ConvWeights] = attrs.field(factory=list)
+    _input_pair: np.ndarray | None = None
+    _input_offset: float = 0.0
+
+    def keep_filter_codes(self) -> None:
+        """Spare the filters a second rounding, if each is int8 times one step."""
+        if self.filter_steps is None or self.filter_steps.size not in (1, len(self.filters)):
+            return
+        with np.errstate(all="ignore"):
+            ratios = self.filters / self.filter_steps.reshape(-1, 1, 1, 1)
+            codes = np.rint(ratios).astype(np.int8)
+        if np.abs(ratios - codes).max() < _CODE_TOLERANCE:
+            self.filters, self.scale = codes, self.scale * self.filter_steps.reshape(-1)
+
+    def round_input_as(self, encoding: Encoding) -> None:
+        """Have the fabric round the input to the model's own codes, less the middle one.
+
+        Its int8 has no zero point. So the input is shifted first, and the bias makes up for that.
+        """
+        step, shift = encoding.scale, np.iinfo(encoding.dtype).min + 128 - int(encoding.zero)
+        if shift:
+            self._input_offset = float(np.float16(shift * step))
+            step = self._input_offset / shift
+            codes, peaks = quantize_filters(self.filters)
+            sums = codes.sum(axis=1) * peaks / INT8_MAX
+            self.bias = self.bias + self.scale * sums * self._input_offset
+        self._input_pair = scale_pair(step * INT8_MAX)
 
     def load(self, owner: Allocations) -> None:
         self._weights = [
@@ -43,15 +76,19 @@ class Convolution(AffineLayer):
         kernel = self.window.kernel
         top, left = self.window.pads(x, y)
         rows, columns = self.window.overhang(x, y)
-        if 0 <= 2 * top - rows < kernel.stride_h and 0 <= 2 * left - columns < kernel.stride_w:
-            image = x.as_input(top, left)
-        else:
-            # The fabric pads both sides alike, which here would give another number of windows.
+        # The fabric pads both sides alike, and with what is no longer zero after a shift.
+        fits = 0 <= 2 * top - rows < kernel.stride_h and 0 <= 2 * left - columns < kernel.stride_w
+        if not fits or (self._input_offset and (top or left)):
             widths = ((top, max(rows - top, 0)), (left, max(columns - left, 0)), (0, 0))
             pixels = np.pad(scratch.driver.fetch_image(x.address, *x.shape), widths)
-            padded = new_image(scratch, *pixels.shape)._replace(scale=x.scale)
-            scratch.driver.store_image(padded.address, pixels)
-            image = padded.as_input()
+            x, top, left = new_image(scratch, *pixels.shape)._replace(scale=x.scale), 0, 0
+            scratch.driver.store_image(x.address, pixels)
+        if self._input_offset:
+            plain, x = x, new_image(scratch, *x.shape)
+            scale_all(scratch, plain, x, 1, -self._input_offset)
+        if self._input_pair is not None:
+            x = x._replace(scale=self._input_pair)
+        image = x.as_input(top, left)
         return weights.arguments(
             scratch, image, y.as_output(), stride_h=kernel.stride_h, stride_w=kernel.stride_w
         )

@@ -32,9 +32,9 @@ from calrt_zynqmp.driver import (
 )
 from calrt_zynqmp.driver.checks import MAX_POOLING_SIDE
 from calrt_zynqmp.driver.formats import channel_alignment
+from calrt_zynqmp.lowering.saturation import RELU, Bounds
 from calrt_zynqmp.lowering.tensors import Image, without_row_padding
 
-_RELU = InplaceArgs(relu_enable=True)
 _LEAKY_RELU = InplaceArgs(leaky_relu_enable=True)
 
 
@@ -69,20 +69,32 @@ class Layer:
     """Its inputs are broadcast to the shape of its output."""
     rectifies: ClassVar[bool] = False
     """A following ReLU can be left to the in-place flags."""
+    keeps_sign: ClassVar[bool] = False
+    """It makes no negative value of inputs that have none."""
 
     inputs: tuple[str, ...]
     channels_last: bool | None = False
     """How it needs its tensors laid out; None if either way will do."""
     nodes: list[Node] = attrs.field(factory=list)
     negative_slope: float | None = None
+    bounds: Bounds | None = None
+    """What its result is clipped to, last of all."""
 
     @property
     def output(self) -> str:
         return self.nodes[-1].outputs[0]
 
+    @property
+    def is_linear(self) -> bool:
+        return self.negative_slope is None and self.bounds is None
+
     def absorb(self, follower: "Layer") -> bool:
         """Take over the work of the layer that alone reads this one, if that is possible."""
-        if not (self.rectifies and self.negative_slope is None and isinstance(follower, Rectifier)):
+        if type(follower) is Copy:
+            both = self.bounds and follower.bounds and self.bounds.within(follower.bounds)
+            self.bounds = both or self.bounds or follower.bounds
+            return True
+        if not (self.rectifies and self.is_linear and isinstance(follower, Rectifier)):
             return False
         self.negative_slope = follower.negative_slope
         return True
@@ -97,7 +109,7 @@ class Layer:
         if self.negative_slope is None:
             return nullcontext()
         if self.negative_slope == 0:
-            return driver.inplace(_RELU)
+            return driver.inplace(RELU)
         driver.write_register(Register.LEAKY_SLOPE, fp32_2_fp16(self.negative_slope))
         return driver.inplace(_LEAKY_RELU)
 
@@ -117,7 +129,7 @@ class AffineLayer(Layer):
         same_channels = (
             follower.channels_last == self.channels_last and follower.scale.size == self.scale.size
         )
-        if self.negative_slope is not None or not (follower.channels_last is None or same_channels):
+        if not self.is_linear or not (follower.channels_last is None or same_channels):
             return False
         self.scale = self.scale * follower.scale
         self.bias = self.bias * follower.scale + follower.bias
@@ -153,10 +165,10 @@ class Scale(AffineLayer):
 
 
 @attrs.define(eq=False, kw_only=True)
-class Rectifier(Layer):
-    """A ReLU on its own: a copy through the fabric, row padding and all, with a flag set."""
+class Copy(Layer):
+    """A pass through the fabric, row padding and all: a quantizer that no layer has absorbed."""
 
-    light = elementwise = True
+    light = elementwise = rectifies = keeps_sign = True
 
     def run(self, scratch: Allocations, inputs: list[Image], y: Image) -> None:
         (x,) = inputs
@@ -164,6 +176,11 @@ class Rectifier(Layer):
         rows = ImageInputArgs(address=x.address, height=x.height, width=pitch, channels=1)
         with self.rectifying(scratch.driver):
             _copy(scratch.driver, rows, y)
+
+
+@attrs.define(eq=False, kw_only=True)
+class Rectifier(Copy):
+    """A ReLU on its own: a copy with a flag set."""
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -185,6 +202,8 @@ class Sum(Layer):
 
 @attrs.define(eq=False, kw_only=True)
 class Pool(Layer):
+    keeps_sign = True
+
     mode: PoolingMode
     window: Window | None
     """None to pool the whole image."""
@@ -213,6 +232,8 @@ class Pool(Layer):
 
 @attrs.define(eq=False, kw_only=True)
 class Resize(Layer):
+    keeps_sign = True
+
     def run(self, scratch: Allocations, inputs: list[Image], y: Image) -> None:
         (x,) = inputs
         scratch.driver.resize(
@@ -255,7 +276,7 @@ class Normalize(Layer):
 
 @attrs.define(eq=False, kw_only=True)
 class Concat(Layer):
-    light = True
+    light = keeps_sign = True
 
     def run(self, scratch: Allocations, inputs: list[Image], y: Image) -> None:
         scratch.driver.concat(concat_arguments(inputs, y))
@@ -265,7 +286,7 @@ class Concat(Layer):
 class Flatten(Layer):
     """Each sample becomes one pixel, whose channels are its values in CHW order."""
 
-    light = True
+    light = keeps_sign = True
 
     def run(self, scratch: Allocations, inputs: list[Image], y: Image) -> None:
         dense = without_row_padding(scratch, inputs[0])

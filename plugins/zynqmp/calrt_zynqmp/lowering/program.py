@@ -12,9 +12,11 @@ from calrt_async.backend import Graph, LoadOptions, Seat, TensorType, propagate_
 from calrt_async.errors import InputError, ModelError, UnsupportedError
 from calrt_zynqmp.boards import CLOCK_HZ
 from calrt_zynqmp.driver import Allocations, Driver
+from calrt_zynqmp.lowering.encodings import Encoding
 from calrt_zynqmp.lowering.layers import Layer
-from calrt_zynqmp.lowering.selection import build_layers
-from calrt_zynqmp.lowering.tensors import MapBatch, Shape
+from calrt_zynqmp.lowering.saturation import Bounds, saturate
+from calrt_zynqmp.lowering.selection import lower_part
+from calrt_zynqmp.lowering.tensors import MapBatch, Shape, new_image
 
 UPLOAD, DOWNLOAD = "upload", "download"
 
@@ -53,7 +55,7 @@ class FpgaProgram:
         self._driver = driver
         self._graph = graph
         self._operators = options.operators
-        self._layers, refused = build_layers(graph, driver.device_info().filter_cap)
+        self._layers, refused, self._encodings = lower_part(graph, driver.device_info().filter_cap)
         if refused:
             reasons = (f"{node.label}: {reason}" for node, reason in refused.items())
             raise UnsupportedError(f"zynqmp cannot run {'; '.join(reasons)}")
@@ -82,19 +84,22 @@ class FpgaProgram:
         """`count_replays` says, before each transfer, how often it has to be made again."""
         arrays = {info.name: x for info, x in zip(self._graph.inputs, inputs, strict=True)}
         shapes = self._shapes_for(tuple(x.shape for x in inputs))
-        run = _Run(self._driver, arrays, shapes, seat, on_layer, count_replays)
+        run = _Run(self._driver, arrays, shapes, self._encodings, seat, on_layer, count_replays)
         try:
             for layer in self._layers:
                 run.execute(layer)
                 for name in layer.inputs:
                     if self._last_reader.get(name) is layer:
                         run.drop(name)
-            return [run.download(info.name) for info in self._graph.outputs]
+            return [run.result(info.name) for info in self._graph.outputs]
         finally:
             run.close()
 
     def _propagate(self, shapes: tuple[Shape, ...]) -> dict[str, Shape]:
-        inputs = [TensorType(np.dtype(np.float32), shape) for shape in shapes]
+        inputs = [
+            TensorType(np.dtype(np.float32) if info.dtype is None else info.dtype, shape)
+            for info, shape in zip(self._graph.inputs, shapes, strict=True)
+        ]
         try:
             types = propagate_types(self._graph, inputs, self._operators)
         except ModelError as error:
@@ -103,6 +108,11 @@ class FpgaProgram:
 
     def _warm_up(self) -> None:
         """Run once on zeros, so that kernels are compiled at load and not in the first request."""
+        if any(layer.bounds for layer in self._layers):  # zeros would need no clipping
+            with self._driver.exclusive(), Allocations(self._driver) as scratch:
+                image = new_image(scratch, 2, 2, 8)
+                image.scale[:] = self._driver.store_image(image.address, np.ones(image.shape))
+                saturate(scratch, image, Bounds(0, 0, slack=0))
         zeros = []
         for info in self._graph.inputs:
             if info.shape is None:
@@ -122,6 +132,7 @@ class _Run:
         driver: Driver,
         inputs: Mapping[str, np.ndarray],
         shapes: Mapping[str, Shape],
+        encodings: Mapping[str, Encoding],
         seat: Seat,
         on_layer: OnLayer,
         count_replays: Callable[[], int],
@@ -129,6 +140,7 @@ class _Run:
         self._driver = driver
         self._inputs = inputs
         self._shapes = shapes
+        self._encodings = encodings
         self._seat = seat
         self._on_layer = on_layer
         self._count_replays = count_replays
@@ -154,11 +166,17 @@ class _Run:
 
         def run_sample(scratch: Allocations, index: int) -> None:
             layer.run(scratch, [source.image(index) for source in filled], target.image(index))
+            if layer.bounds is not None:
+                saturate(scratch, target.image(index), layer.bounds)
 
         op_types = "+".join(node.op_type for node in layer.nodes)
         self._for_each(first.name or first.outputs[0], op_types, target.count, run_sample)
 
-    def download(self, name: str) -> np.ndarray:
+    def result(self, name: str) -> np.ndarray:
+        values, encoding = self._download(name), self._encodings.get(name)
+        return values if encoding is None else encoding.encode(values, self._inputs)
+
+    def _download(self, name: str) -> np.ndarray:
         tensor = self._forms[name][0]
         array = np.empty(tensor.shape, np.float32)
         self._for_each(name, DOWNLOAD, tensor.count, partial(tensor.download, array))
@@ -177,7 +195,12 @@ class _Run:
         for tensor in self._forms.get(name, ()):
             if tensor.shape == shape and (len(shape) < 3 or tensor.channels_last == channels_last):
                 return tensor
-        array = self._inputs[name] if name in self._inputs else self.download(name)
+        if name not in self._inputs:
+            array = self._download(name)
+        elif name in self._encodings:
+            array = self._encodings[name].decode(self._inputs[name], self._inputs)
+        else:
+            array = self._inputs[name]
         tensor = self._allocate(name, shape, channels_last)
         spread = np.broadcast_to(array, shape)
         self._for_each(name, UPLOAD, tensor.count, partial(tensor.upload, spread))
