@@ -85,6 +85,13 @@ class Host(Protocol):
         """The device is back, empty. The core configures its models again when they are used."""
 
 
+class OnStep(Protocol):
+    def __call__(
+        self, step: StepInfo, start: float, end: float, /, *, modelled: float | None = None
+    ) -> None:
+        """Takes a step's `perf_counter` start and end, and its part of `modelled_time` if any."""
+
+
 class Request(Protocol):
     """One running request. A backend fills in the times that it knows, in seconds."""
 
@@ -92,7 +99,7 @@ class Request(Protocol):
     """In graph order, checked, C-contiguous and private to the request. Leave them unchanged."""
     seat: Seat
     """Pass it to `Executor.run`, or poll `seat.raise_if_cancelled()` between steps."""
-    on_step: Callable[[StepInfo, float, float], None] | None
+    on_step: OnStep | None
     """Set while tracing. Pass it to `Executor.run`."""
     transfer_time: float
     """Measured time spent on copies. The rest of the call counts as compute."""

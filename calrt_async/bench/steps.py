@@ -1,5 +1,6 @@
 """Where a request's time goes, step by step, from the runtime's tracing."""
 
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from calrt_async import Model, Runtime
+from calrt_async.devices.placement import share_of_request
 
 MICROSECOND = 1e-6
 
@@ -22,6 +24,8 @@ class StepTime:
     seconds: float
     flops: int
     bytes: int
+    modelled: float | None = None
+    """Its part of the request's modelled time; None on a real device, and on the host."""
 
 
 @attrs.frozen(kw_only=True)
@@ -31,6 +35,8 @@ class Profile:
     compute: float
     """The median compute time of a request that is not traced."""
     modelled: float | None
+    """The mean of the traced requests. The steps' modelled times, if any, add up to it."""
+    device_share: float | None
     steps: tuple[StepTime, ...]
     """In running order, each with its median time."""
 
@@ -40,6 +46,7 @@ class _Step(NamedTuple):
     kind: str
     flops: int
     bytes: int
+    is_modelled: bool
 
 
 def profile_steps(runtime: Runtime, model: Model, feed: Mapping[str, Any], runs: int) -> Profile:
@@ -47,30 +54,56 @@ def profile_steps(runtime: Runtime, model: Model, feed: Mapping[str, Any], runs:
     computes = []
     times: dict[_Step, list[float]] = defaultdict(list)
     calls: Counter[_Step] = Counter()
+    modelled: dict[_Step, float] = defaultdict(float)
+    totals = []
     for _ in range(runs):
         computes.append(model.infer_sync(feed).timing.compute)
         with runtime.trace() as trace:
-            model.infer_sync(feed)
-        for step, durations in _durations(trace.events).items():
-            times[step].append(sum(durations))
-            calls[step] = len(durations)
+            total = model.infer_sync(feed).timing.modelled
+        totals += [] if total is None else [total]
+        for step, events in _by_step(trace.events).items():
+            times[step].append(sum(event["dur"] for event in events) * MICROSECOND)
+            calls[step] = len(events)
+            modelled[step] += sum(event["args"].get("modelled_us", 0) for event in events)
+    steps = [
+        StepTime(
+            name=step.name,
+            kind=step.kind,
+            calls=calls[step],
+            seconds=statistics.median(seconds),
+            flops=step.flops * calls[step],
+            bytes=step.bytes * calls[step],
+            modelled=modelled[step] * MICROSECOND / runs if step.is_modelled else None,
+        )
+        for step, seconds in times.items()
+    ]
+    total = statistics.fmean(totals) if totals else None
     return Profile(
         device=outputs.device,
         runs=runs,
         compute=statistics.median(computes),
-        modelled=outputs.timing.modelled,
-        steps=tuple(
-            StepTime(
-                name=step.name,
-                kind=step.kind,
-                calls=calls[step],
-                seconds=statistics.median(seconds),
-                flops=step.flops * calls[step],
-                bytes=step.bytes * calls[step],
-            )
-            for step, seconds in times.items()
-        ),
+        modelled=total,
+        device_share=share_of_request(model.placement, feed),
+        steps=(*steps, *_remainder(steps, total)),
     )
+
+
+def _remainder(steps: Iterable[StepTime], total: float | None) -> list[StepTime]:
+    """A row for the modelled time that a backend has put down to none of its steps."""
+    itemised = modelled_total(steps)
+    if total is None or itemised is None or math.isclose(total, itemised, rel_tol=1e-6):
+        return []
+    rest = total - itemised
+    return [
+        StepTime(
+            name="(no step)", kind="other", calls=1, seconds=0.0, flops=0, bytes=0, modelled=rest
+        )
+    ]
+
+
+def modelled_total(steps: Iterable[StepTime]) -> float | None:
+    times = [step.modelled for step in steps if step.modelled is not None]
+    return sum(times) if times else None
 
 
 def totals_by_kind(steps: Iterable[StepTime]) -> list[StepTime]:
@@ -85,16 +118,17 @@ def totals_by_kind(steps: Iterable[StepTime]) -> list[StepTime]:
             seconds=sum(step.seconds for step in members),
             flops=sum(step.flops for step in members),
             bytes=sum(step.bytes for step in members),
+            modelled=modelled_total(members),
         )
         for kind, members in kinds.items()
     ]
 
 
-def _durations(events: Iterable[Mapping[str, Any]]) -> dict[_Step, list[float]]:
-    durations = defaultdict(list)
+def _by_step(events: Iterable[Mapping[str, Any]]) -> dict[_Step, list[Mapping[str, Any]]]:
+    grouped = defaultdict(list)
     for event in events:
         if event.get("cat") == "step":
             facts = event["args"]
-            step = _Step(event["name"], facts["kind"], facts["flops"], facts["bytes"])
-            durations[step].append(event["dur"] * MICROSECOND)
-    return durations
+            work = facts["kind"], facts["flops"], facts["bytes"]
+            grouped[_Step(event["name"], *work, "modelled_us" in facts)].append(event)
+    return grouped

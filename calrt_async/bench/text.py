@@ -49,6 +49,13 @@ def percent(fraction: float | None) -> str:
     return ABSENT if fraction is None else f"{fraction:.1%}"
 
 
+def share_of_work(fraction: float | None) -> str:
+    """Only all of the work shows as 100%."""
+    if fraction is None:
+        return "unknown"
+    return percent(fraction if fraction == 1 else min(fraction, 0.999))
+
+
 def scientific(value: float | None) -> str:
     if value is None:
         return ABSENT

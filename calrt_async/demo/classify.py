@@ -23,6 +23,7 @@ class Score:
     latency_p50: float
     latency_p99: float
     modelled: float | None
+    device_share: float | None
 
 
 async def classify(model: Model) -> Score:
@@ -45,4 +46,5 @@ async def classify(model: Model) -> Score:
         latency_p50=latency.p50,
         latency_p99=latency.p99,
         modelled=statistics.fmean(modelled) if modelled else None,
+        device_share=model.placement.device_share,
     )

@@ -10,8 +10,8 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
+    from calrt_async.backend.types import OnStep
     from calrt_async.kernels.team import Seat
-    from calrt_async.planning.plan import StepInfo
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class RunningRequest:
 
     def __init__(self) -> None:
         self.inputs: Sequence[Any] = ()
-        self.on_step: Callable[[StepInfo, float, float], None] | None = None
+        self.on_step: OnStep | None = None
         self.transfer_time = 0.0
         self.modelled_time: float | None = None
         self.not_before: float | None = None

@@ -31,8 +31,19 @@ class Trace:
         """With times in microseconds. `cat` is "request", "slot", "run" or "step"."""
         return list(self._events.copy())
 
-    def _add_step(self, model: str, device: str, step: StepInfo, start: float, end: float) -> None:
+    def _add_step(
+        self,
+        model: str,
+        device: str,
+        step: StepInfo,
+        start: float,
+        end: float,
+        *,
+        modelled: float | None = None,
+    ) -> None:
         work = {"kind": step.kind, "flops": int(step.flops), "bytes": int(step.nbytes)}
+        if modelled is not None:
+            work["modelled_us"] = float(modelled) * 1e6
         self._add_span(
             "step", step.name or step.kind, start, end, model=model, device=device, **work
         )

@@ -11,7 +11,7 @@ import numpy as np
 
 from calrt_async.backend.memory import DeviceMemory
 from calrt_async.backend.npu.link import Link
-from calrt_async.backend.npu.roofline import Roofline
+from calrt_async.backend.npu.roofline import Meter, Roofline
 from calrt_async.backend.npu.settings import MEBIBYTE, NpuSettings
 from calrt_async.backend.npu.simulated_device import SimulatedDevice
 from calrt_async.backend.npu.simulator import Simulator
@@ -22,7 +22,7 @@ from calrt_async.engine.pool import ExecutorPool
 from calrt_async.engine.program import compile_graph
 from calrt_async.engine.sessions.keeper import StateKeeper
 from calrt_async.errors import DeviceMemoryError
-from calrt_async.planning.plan import Work
+from calrt_async.planning.plan import StepInfo
 
 if TYPE_CHECKING:
     from calrt_async.backend.types import DeviceInfo, Host, LoadOptions, PowerMode, Request
@@ -178,12 +178,12 @@ class Npu(SimulatedDevice):
     ) -> tuple[list[Any], float]:
         arrived = iter(inputs)
         here = [x._replace(inputs={name: next(arrived) for name in x.inputs}) for x in steps]
-        plans: list[Work] = []
-        results = model.states.step(
-            here, workspace, request.seat, on_work=plans.append, on_step=request.on_step
-        )
+        with Meter(self._roofline, request.on_step) as meter:
+            results = model.states.step(
+                here, workspace, request.seat, on_work=meter.on_work, on_step=meter.on_step
+            )
         states += [state for _, state in results]
-        return [y for ys, _ in results for y in ys], sum(map(self._roofline.seconds, plans))
+        return [y for ys, _ in results for y in ys], meter.seconds
 
     def _serve(
         self,
@@ -203,6 +203,9 @@ class Npu(SimulatedDevice):
             upload = self._link.transfer(sent, received, bytes_in, True)
             inputs = _replace_arrays(values, received)
             uploaded = time.perf_counter()
+            if request.on_step is not None:
+                step = StepInfo("inputs", "upload", 0, bytes_in)
+                request.on_step(step, started, uploaded, modelled=upload)
 
             outputs, compute = run(workspace, inputs)
 
@@ -211,7 +214,11 @@ class Npu(SimulatedDevice):
             received = [np.empty(y.shape, y.dtype) for y in sent]
             bytes_out = sum([y.nbytes for y in sent])
             download = self._link.transfer(sent, received, bytes_out, False)
-            request.transfer_time = uploaded - started + time.perf_counter() - computed
+            downloaded = time.perf_counter()
+            request.transfer_time = uploaded - started + downloaded - computed
+            if request.on_step is not None:
+                step = StepInfo("outputs", "download", 0, bytes_out)
+                request.on_step(step, computed, downloaded, modelled=download)
         finally:
             model.workspaces.give_back(workspace)
         self.require_power(since=model.power_cycle)
@@ -236,11 +243,11 @@ class Npu(SimulatedDevice):
         out = None
         if into is not None:
             inputs, out = self.resolve(inputs), self.resolve(into)
-        plans: list[Work] = []
-        outputs = workspace.run(
-            inputs, request.seat, out=out, on_work=plans.append, on_step=request.on_step
-        )
-        return outputs if out is None else (), sum(map(self._roofline.seconds, plans))
+        with Meter(self._roofline, request.on_step) as meter:
+            outputs = workspace.run(
+                inputs, request.seat, out=out, on_work=meter.on_work, on_step=meter.on_step
+            )
+        return outputs if out is None else (), meter.seconds
 
     def resolve(self, values: Sequence[Any]) -> list[Any]:
         """The values, with each `DeviceTensor` as an array over its memory."""

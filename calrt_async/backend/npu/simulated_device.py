@@ -11,6 +11,7 @@ import attrs
 from calrt_async.backend.faults import Fault
 from calrt_async.backend.npu.ledger import Ledger
 from calrt_async.errors import DeviceError, DeviceLostError, DeviceMemoryError
+from calrt_async.planning.plan import StepInfo
 
 if TYPE_CHECKING:
     from calrt_async.backend.types import Host, Request
@@ -147,6 +148,9 @@ class SimulatedDevice:
         """
         upload, compute, download = seconds
         compute += stall
+        if stall and request.on_step is not None:
+            now = time.perf_counter()
+            request.on_step(StepInfo("stall", "stall", 0, 0), now, now, modelled=stall)
         request.modelled_time = upload + compute + download
         self.ledger.add_request(*nbytes, upload, compute, download)
         if self._pace:

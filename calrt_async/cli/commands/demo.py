@@ -6,7 +6,7 @@ import attrs
 import typer
 
 from calrt_async import Runtime, demo
-from calrt_async.bench.text import ABSENT, Table, figure, milliseconds, percent
+from calrt_async.bench.text import ABSENT, Table, figure, milliseconds, percent, share_of_work
 from calrt_async.cli import options, terminal
 from calrt_async.cli.runtimes import open_runtime, resolve_devices
 from calrt_async.demo.classify import IN_FLIGHT, Score, classify
@@ -61,16 +61,24 @@ def _document(device: str, result: Score | CalrtError) -> dict[str, object]:
 
 
 def _table(results: Results) -> Table:
-    columns = ("device", "right", "accuracy", "req/s", "p50 ms", "p99 ms", "modelled ms")
+    columns = (
+        "device",
+        "right",
+        "accuracy",
+        "req/s",
+        "p50 ms",
+        "p99 ms",
+        "modelled ms",
+        "on device",
+    )
     rows, failures = [], []
     for device, result in results.items():
         if isinstance(result, Score):
             times = (result.latency_p50, result.latency_p99, result.modelled)
             right = f"{result.correct}/{result.samples}"
             accuracy = percent(result.correct / result.samples)
-            rows.append(
-                [device, right, accuracy, figure(result.throughput), *map(milliseconds, times)]
-            )
+            speed = figure(result.throughput), *map(milliseconds, times)
+            rows.append([device, right, accuracy, *speed, share_of_work(result.device_share)])
         else:
             rows.append([device, *[ABSENT] * (len(columns) - 1)])
             failures.append(f"{device} failed: {result}")
@@ -82,6 +90,7 @@ def _table(results: Results) -> Table:
         notes=[
             *failures,
             "Latency is measured on this host. Modelled time is a simulator's estimate.",
+            "On device is the share of the multiply-accumulates. The host does the rest.",
             "Data: E. Alpaydin and C. Kaynak, UCI Machine Learning Repository, CC BY 4.0.",
         ],
     )

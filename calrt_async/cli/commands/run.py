@@ -6,9 +6,10 @@ import attrs
 import numpy as np
 import typer
 
-from calrt_async.bench.text import ABSENT, Table, dtype_name, milliseconds
+from calrt_async.bench.text import ABSENT, Table, dtype_name, milliseconds, share_of_work
 from calrt_async.cli import feeds, options, tensor_files, terminal
 from calrt_async.cli.runtimes import open_runtime
+from calrt_async.devices.placement import share_of_request
 
 PREVIEW_VALUES = 10
 
@@ -48,6 +49,7 @@ def command(
             )
             show_stage(f"Running {workload.title}")
             outputs = loaded.infer_sync(workload.feed)
+            share = share_of_request(loaded.placement, workload.feed)
 
     tensors = tensor_files.flatten(outputs)
     if output is not None:
@@ -55,11 +57,14 @@ def command(
     summaries = [_summarise(name, y) for name, y in tensors.items()]
     if as_json:
         timing = attrs.asdict(outputs.timing)
-        terminal.print_json({"device": outputs.device, "timing": timing, "outputs": summaries})
+        facts = {"device": outputs.device, "device_share": share, "timing": timing}
+        terminal.print_json({**facts, "outputs": summaries})
         return
 
     modelled = outputs.timing.modelled
     notes = [] if modelled is None else [f"Modelled device time: {milliseconds(modelled)} ms."]
+    if modelled is not None or share != 1:
+        notes.append(f"Work on the device: {share_of_work(share)}.")
     notes.append(f"Wrote {output}." if output else "Give --output FILE to save every value.")
     terminal.print_table(
         Table(

@@ -102,10 +102,9 @@ class Fpga(SimulatedDevice):
             if transfer:
                 request.transfer_time += end - start
             if request.on_step is not None:
-                kind = "copy" if transfer else "fpga"
-                request.on_step(
-                    StepInfo(layer.name, kind, 2 * layer.macs, layer.nbytes), start, end
-                )
+                kind = layer.op_type if transfer else "fpga"
+                step = StepInfo(layer.name, kind, 2 * layer.macs, layer.nbytes)
+                request.on_step(step, start, end, modelled=layer.modelled_time)
 
         with self._powered(model.power_cycle):
             outputs = model.program.run(

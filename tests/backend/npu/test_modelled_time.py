@@ -1,11 +1,20 @@
 import time
 
 import attrs
+import numpy as np
 import pytest
 
 from calrt_async.backend import NpuSettings, StepInfo
 from calrt_async.backend.npu.roofline import Roofline
-from tests.support.simulators import BACKENDS, assert_dense, dense_model, rows, runtime_with
+from tests.support.models import parse_model
+from tests.support.simulators import (
+    BACKENDS,
+    WEIGHTS,
+    assert_dense,
+    dense_model,
+    rows,
+    runtime_with,
+)
 
 
 @attrs.frozen(eq=False)
@@ -63,3 +72,30 @@ def test_pacing_holds_results_back_to_the_modelled_time():
     assert elapsed >= 0.99 * sum(outputs.timing.modelled for outputs in results) > 0.05
     for seed, outputs in enumerate(results):
         assert_dense(outputs["y"], rows(seed))
+
+
+LOOPING = parse_model(
+    """g (float[N,16] x, int64 trips) => (float[N,24] y) {
+        last = Loop<body = b (int64 i, bool c, float[N,16] v) => (bool d, float[N,16] u) {
+            d = Identity(c)
+            u = Relu(v)
+        }>(trips, , x)
+        y = MatMul(last, w)
+    }""",
+    w=WEIGHTS,
+)
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "zynqmp"])
+def test_the_steps_of_a_trace_add_up_to_the_modelled_time(backend):
+    with runtime_with(backend) as runtime:
+        model = runtime.load_sync(LOOPING, device=backend)
+        feed = {"x": rows(0), "trips": np.array(5)}
+        untraced = model.infer_sync(feed).timing.modelled
+        runtime.device(backend).simulator.stall(seconds=0.001)
+        with runtime.trace() as trace:
+            modelled = model.infer_sync(feed).timing.modelled
+    steps = [event["args"] for event in trace.events if "modelled_us" in event.get("args", ())]
+    assert modelled == pytest.approx(untraced + 0.001)
+    assert sum(step["modelled_us"] for step in steps) == pytest.approx(modelled * 1e6)
+    assert {"upload", "download", "stall"} < {step["kind"] for step in steps}
