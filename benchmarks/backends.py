@@ -18,10 +18,11 @@ import calrt_async as calrt
 from benchmarks import corpus
 from benchmarks.peers import PEERS, Infer
 from calrt_async.bench.benchmark import Benchmark, Method
+from calrt_async.bench.contender import Entry
 from calrt_async.bench.deviation import Deviation, deviation, worst
 from calrt_async.bench.report import DeviceResult
 from calrt_async.bench.scenarios import MIN_REQUESTS, percentiles
-from calrt_async.bench.tables import error_text
+from calrt_async.bench.tables import error_text, share_text
 from calrt_async.bench.text import Table, figure, milliseconds
 from calrt_async.bench.workload import Workload
 from calrt_async.cli import terminal
@@ -40,11 +41,13 @@ class Row:
     throughput: float | None = None
     modelled: float | None = None
     error: Deviation | None = None
+    share: str = ""
     failure: str = ""
 
 
 def device_row(result: DeviceResult) -> Row:
     row = Row(engine=result.device, must_agree=result.precision == "float32", error=result.error)
+    row = attrs.evolve(row, share=share_text(result))
     if result.failure is not None:
         return attrs.evolve(row, failure=result.failure)
     single, concurrent, _ = result.scenarios
@@ -73,7 +76,7 @@ def peer_row(peer: str, benchmark: Benchmark) -> Row:
     latency = median_latency(infer, feed, benchmark.method.duration)
     time.sleep(SETTLE_SECONDS)
     ours = benchmark.reference_outputs
-    error = None if ours is None else worst(map(deviation, outputs, ours.values()))
+    error = worst(map(deviation, outputs, ours[0].values())) if ours else None
     return attrs.evolve(row, latency=latency, error=error)
 
 
@@ -85,7 +88,7 @@ def measure(name: str, arguments: argparse.Namespace) -> bool:
         terminal.progress(name, measuring=True) as show_stage,
     ):
         benchmark = Benchmark(runtime, workload, Method(duration=arguments.duration), show_stage)
-        report = asyncio.run(benchmark.run([info.name for info in runtime.devices()]))
+        report = asyncio.run(benchmark.run([Entry(runtime, x.name) for x in runtime.devices()]))
         show_stage("peers")
         peers = [peer_row(peer, benchmark) for peer in PEERS]
     rows = [*map(device_row, report.results), *peers]
@@ -94,9 +97,18 @@ def measure(name: str, arguments: argparse.Namespace) -> bool:
     terminal.print_table(
         Table(
             title=name,
-            columns=("engine", "p50 ms", "/ best peer", "req/s", "modelled ms", "error", ""),
+            columns=(
+                "engine",
+                "p50 ms",
+                "/ best peer",
+                "req/s",
+                "modelled ms",
+                "error",
+                "on device",
+                "",
+            ),
             rows=[cells(row, best_peer) for row in rows],
-            numeric=range(1, 6),
+            numeric=range(1, 7),
         )
     )
     stem = arguments.reports / name
@@ -118,6 +130,7 @@ def cells(row: Row, best_peer: float | None) -> list[str]:
         figure(row.throughput),
         milliseconds(row.modelled),
         error_text(row.error),
+        row.share,
         row.failure,
     ]
 

@@ -1,9 +1,10 @@
-"""Benchmarking one model on several devices, one after another."""
+"""Benchmarking one model on several devices, which take turns."""
 
 import asyncio
 import contextlib
+import itertools
 import platform
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from time import perf_counter
@@ -13,31 +14,31 @@ import attrs
 import numpy as np
 from llvmlite.binding import get_host_cpu_name
 
-from calrt_async import Model, Outputs, Runtime
+from calrt_async import Outputs, Runtime
 from calrt_async._version import __version__
-from calrt_async.bench import scenarios
+from calrt_async.bench import rates
+from calrt_async.bench.contender import Contender, Entry, has_nan
 from calrt_async.bench.deviation import deviation, worst
-from calrt_async.bench.report import (
-    DeviceResult,
-    Environment,
-    InputSummary,
-    Report,
-    ScenarioResult,
-)
-from calrt_async.bench.text import dtype_name
-from calrt_async.bench.workload import Workload
-from calrt_async.core.arguments import Precision
-from calrt_async.devices.placement import HOST
+from calrt_async.bench.report import Environment, InputSummary, Report, ScenarioName, ScenarioResult
+from calrt_async.bench.scenarios import Call, ClosedLoop, Poisson, Scenario
+from calrt_async.bench.text import dtype_name, figure
+from calrt_async.bench.turns import Yardstick, take_turns
+from calrt_async.bench.workload import Prompting, Workload, batched, file_digest, values_digest
 from calrt_async.errors import CalrtError
 
-WARM_UP_SHARE = 0.1
+WARM_UP_SHARE = 0.05
 """Of the duration."""
+RELOAD_SHARE = 0.25
+"""Of the duration: a device loads again while its loads have taken less than this."""
+MAX_RELOADS = 4
 DEFAULT_LOAD = 0.5
 """Of a device's own concurrent throughput: the Poisson rate when none is given."""
 MAX_DEFAULT_RATE = 2000.0
 """Past this, the generator would measure itself."""
 PATIENCE_REQUESTS = 20
 """Poisson arrivals get this many single-stream latencies, and the duration, to drain."""
+
+Plan = Callable[[Contender], Awaitable[Scenario]]
 
 
 @attrs.frozen(kw_only=True)
@@ -46,116 +47,246 @@ class Method:
     concurrency: int = 8
     rate: float | None = None
     seed: int = 0
-    precision: Precision = "float32"
-    """Of the measured loads. The reference runs in float32."""
+    sweep_concurrency: Sequence[int] = ()
+    sweep_batch: Sequence[int] = ()
+    rate_for_p99: float | None = None
+    """The limit under which to search for the highest rate."""
 
 
 @attrs.define
 class Benchmark:
-    """`on_stage` is told what comes next. It is never called while time is being taken."""
+    """`runtime` gives the reference outputs, in float32.
+
+    `on_stage` is told what comes next, and `on_round` how many of that stage's rounds are done.
+    Neither is called while time is being taken.
+    """
 
     runtime: Runtime
-    workload: Workload
+    workload: Workload | Prompting
     method: Method
     on_stage: Callable[[str], None] = lambda stage: None
-    reference_outputs: Outputs | None = attrs.field(default=None, init=False)
+    on_round: Callable[[str, int, int], None] = lambda stage, done, rounds: None
+    reference_outputs: list[Outputs] = attrs.field(factory=list, init=False)
+    _contenders: list[Contender] = attrs.field(factory=list, init=False)
+    _yardstick: Yardstick = attrs.field(init=False)
 
     async def run(
         self,
-        devices: Sequence[str],
+        entries: Sequence[Entry],
         *,
         reference: str | None = None,
         settings: Mapping[str, dict[str, Any]] | None = None,
     ) -> Report:
-        """Measure each device or pool. `settings` are those that the runtime was made with.
+        """Measure each entry. `settings` are those that all the runtimes were made with.
 
         A `reference` that is named must be able to run the model. Otherwise it is the default
         device or, if that cannot, the first that can.
         """
+        await self._take_reference(reference)
+        self._contenders = [Contender(entry, self.workload) for entry in entries]
+        async with contextlib.AsyncExitStack() as stack:
+            self._yardstick = Yardstick(self.runtime.threads)
+            stack.callback(self._yardstick.close)
+            for contender in self._contenders:
+                stack.push_async_callback(contender.unload)
+            await self._load()
+            await self._run_scenarios()
+            await self._sweep()
+            if self.method.rate_for_p99 is not None:
+                await self._search_rates(self.method.rate_for_p99)
+        return self._report(dict(settings or {}))
+
+    @property
+    def _running(self) -> list[Contender]:
+        return [x for x in self._contenders if x.result.failure is None]
+
+    async def _take_reference(self, reference: str | None) -> None:
+        if isinstance(job := self.workload, Prompting):
+            return
         self.on_stage("reference outputs")
         try:
-            async with self._loaded(reference, "float32") as model:
-                self.reference_outputs = await model.infer(self.workload.feed)
+            model = await self.runtime.load(job.path, name=job.name, device=reference)
+            try:
+                self.reference_outputs = [await model.infer(feed) for feed in job.feeds]
+            finally:
+                await model.unload(cancel=True)
         except CalrtError:
             if reference is not None:
                 raise
-        results = [await self._measure(device) for device in devices]
-        return Report(
-            created=datetime.now(UTC).isoformat(timespec="seconds"),
-            model=self.workload.title,
-            inputs=tuple(_summarise(name, x) for name, x in self.workload.feed.items()),
-            environment=_environment(self.runtime),
-            settings=dict(settings or {}),
-            duration=self.method.duration,
-            reference=None if self.reference_outputs is None else self.reference_outputs.device,
-            results=tuple(results),
+
+    async def _load(self) -> None:
+        async def reload(contender: Contender) -> None:
+            times = contender.load_times
+            if sum(times[1:]) + times[-1] < RELOAD_SHARE * self.method.duration:
+                await contender.load()
+
+        async def load(contender: Contender) -> None:
+            self.on_stage(f"{contender.result.label}: loading")
+            await contender.load()
+            await self._take_error(contender)
+
+        for step in (load, *[reload] * MAX_RELOADS, Contender.settle_in):
+            for contender in self._running:
+                try:
+                    await step(contender)
+                except CalrtError as error:
+                    contender.note(failure=str(error))
+                    await contender.unload()
+
+    async def _take_error(self, contender: Contender) -> None:
+        if isinstance(job := self.workload, Prompting):
+            return
+        answers = [await contender.model.infer(feed) for feed in job.feeds]
+        self.reference_outputs = self.reference_outputs or answers
+        errors = [
+            worst(deviation(got[y], expected[y]) for y in got)
+            for got, expected in zip(answers, self.reference_outputs, strict=True)
+        ]
+        error = worst(errors)
+        where = list(job.input_set)[errors.index(error)] if job.input_set else None
+        contender.note(
+            error=error, worst_input=where if error.severity else None, has_nan=has_nan(answers)
         )
 
-    async def _measure(self, device: str) -> DeviceResult:
-        info = next(x for x in self.runtime.devices() if device in (x.name, x.name.split(":")[0]))
-        precision: str = info.precision
-        if precision == "float32" != self.method.precision:
-            precision = f"{self.method.precision} allowed"
-        result = DeviceResult(device=device, simulated=info.simulated, precision=precision)
-        self.on_stage(f"{device}: loading")
-        try:
-            async with self._loaded(device, self.method.precision) as model:
-                outputs = await model.infer(self.workload.feed)
-                if self.reference_outputs is None:
-                    self.reference_outputs = outputs
-                result = attrs.evolve(
-                    result,
-                    host_nodes=sum(node.device == HOST for node in model.placement),
-                    error=worst(deviation(outputs[y], self.reference_outputs[y]) for y in outputs),
-                )
-                async for scenario in self._scenarios(device, model):
-                    result = attrs.evolve(result, scenarios=(*result.scenarios, scenario))
-        except CalrtError as error:
-            return attrs.evolve(result, failure=str(error))
-        return result
+    async def _run_scenarios(self) -> None:
+        callers = self.method.concurrency
+        plans: dict[str, Plan] = {
+            "single stream": partial(self._closed_loop, name="single", callers=1),
+            f"{callers} callers": partial(self._closed_loop, name="concurrent", callers=callers),
+        }
+        if isinstance(self.workload, Workload) or self.method.rate:
+            plans["Poisson arrivals"] = partial(self._poisson, rate=self.method.rate)
+        for stage, plan in plans.items():
+            for contender, run in (await self._measure(stage, plan)).items():
+                if isinstance(run, CalrtError):
+                    contender.note(failure=str(run))
+                else:
+                    contender.note(scenarios=(*contender.result.scenarios, run))
 
-    async def _scenarios(self, device: str, model: Model) -> AsyncIterator[ScenarioResult]:
-        call = partial(model.infer, self.workload.feed)
-        duration, concurrency = self.method.duration, self.method.concurrency
+    async def _sweep(self) -> None:
+        method = self.method
+        if not method.sweep_concurrency and not method.sweep_batch:
+            return
+        batches: Sequence[int | None] = method.sweep_batch or [None]
+        for batch, callers in itertools.product(batches, method.sweep_concurrency or [1]):
+            stage = f"sweep, {callers} at a time" + (f", batch of {batch}" if batch else "")
+            plan = partial(self._closed_loop, name="concurrent", callers=callers, batch=batch)
+            for contender, run in (await self._measure(stage, plan)).items():
+                if isinstance(run, CalrtError):
+                    contender.note(gaps=(*contender.result.gaps, f"{stage}: {run}"))
+                else:
+                    contender.note(sweep=(*contender.result.sweep, attrs.evolve(run, batch=batch)))
 
-        self.on_stage(f"{device}: single stream")
-        await self._warm_up(call, callers=1)
-        single = await scenarios.closed_loop(call, "single", concurrency=1, duration=duration)
-        yield single
+    async def _search_rates(self, limit: float) -> None:
+        trials: dict[Contender, list[ScenarioResult]] = {x: [] for x in self._running}
 
-        self.on_stage(f"{device}: {concurrency} callers")
-        await self._warm_up(call, callers=concurrency)
-        concurrent = await scenarios.closed_loop(
-            call, "concurrent", concurrency=concurrency, duration=duration
-        )
-        yield concurrent
+        def rate_of(contender: Contender) -> float:
+            runs = (*contender.result.scenarios, *contender.result.sweep)
+            capacity = max(run.throughput for run in runs if run.concurrency and not run.batch)
+            return rates.next_rate(trials[contender], limit, capacity)
 
-        self.on_stage(f"{device}: Poisson arrivals")
-        yield await scenarios.poisson(
+        # No rate can help a device that misses the limit on most requests when it is alone.
+        hopeful = [x for x in trials if x.result.scenarios[0].latency.p50 <= limit]
+        for number in range(1, rates.TRIALS + 1):
+            stage = f"highest rate, trial {number} of {rates.TRIALS}"
+            runs = await self._measure(stage, lambda x: self._poisson(x, rate_of(x)), hopeful)
+            for contender, run in runs.items():
+                if isinstance(run, CalrtError):
+                    gap = f"{figure(rate_of(contender))} arrivals a second: {run}"
+                    contender.note(gaps=(*contender.result.gaps, gap))
+                    hopeful.remove(contender)
+                else:
+                    trials[contender].append(run)
+        for contender, tried in trials.items():
+            contender.note(highest_rate=rates.conclude(tried, limit))
+
+    async def _measure(
+        self, stage: str, plan: Plan, among: Sequence[Contender] | None = None
+    ) -> dict[Contender, ScenarioResult | CalrtError]:
+        self.on_stage(stage)
+        outcomes: dict[Contender, ScenarioResult | CalrtError] = {}
+        scenarios = {}
+        for contender in self._running if among is None else among:
+            try:
+                scenarios[contender] = await plan(contender)
+            except CalrtError as error:
+                outcomes[contender] = error
+        outcomes |= await take_turns(scenarios, self._yardstick, partial(self.on_round, stage))
+        for contender in scenarios.keys() - outcomes.keys():
+            try:
+                outcomes[contender] = scenarios[contender].result()
+            except CalrtError as error:
+                outcomes[contender] = error
+        return outcomes
+
+    async def _closed_loop(
+        self, contender: Contender, *, name: ScenarioName, callers: int, batch: int | None = None
+    ) -> Scenario:
+        feeds = None
+        if batch is not None and isinstance(self.workload, Workload):
+            feeds = [batched(feed, contender.model.inputs, batch) for feed in self.workload.feeds]
+        call = contender.call(feeds)
+        threads = contender.entry.runtime.threads
+        return ClosedLoop(
             call,
-            rate=self.method.rate or min(DEFAULT_LOAD * concurrent.throughput, MAX_DEFAULT_RATE),
+            name,
+            concurrency=callers,
+            duration=self.method.duration,
+            wave=callers * await self._warm_up(call, min(callers, 2 * threads)),
+            modelled_clock=contender.modelled_clock,
+        )
+
+    async def _poisson(self, contender: Contender, rate: float | None) -> Scenario:
+        single, concurrent, *_ = contender.result.scenarios
+        duration = self.method.duration
+        return Poisson(
+            contender.call(),
+            rate=rate or min(DEFAULT_LOAD * concurrent.throughput, MAX_DEFAULT_RATE),
             duration=duration,
             patience=max(duration, 1) + PATIENCE_REQUESTS * single.latency.p50,
             seed=self.method.seed,
         )
 
-    async def _warm_up(self, call: scenarios.Call, *, callers: int) -> None:
-        """Let each worker touch its arena, which is slow the first time."""
+    async def _warm_up(self, call: Call, callers: int) -> float:
+        """Let each worker touch its arena, which is slow the first time. Time a request."""
         until = perf_counter() + WARM_UP_SHARE * self.method.duration
+        waves = []
         while True:
-            await asyncio.gather(*(call() for _ in range(min(callers, 2 * self.runtime.threads))))
+            start = perf_counter()
+            await asyncio.gather(*(call() for _ in range(callers)))
+            waves.append(perf_counter() - start)
             if perf_counter() >= until:
-                return
+                return min(waves) / callers
 
-    @contextlib.asynccontextmanager
-    async def _loaded(self, device: str | None, precision: Precision) -> AsyncIterator[Model]:
-        model = await self.runtime.load(
-            self.workload.path, name=self.workload.name, device=device, precision=precision
+    def _report(self, settings: dict[str, dict[str, Any]]) -> Report:
+        return Report(
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            environment=_environment(self.runtime),
+            settings=settings,
+            duration=self.method.duration,
+            reference=self.reference_outputs[0].device if self.reference_outputs else None,
+            results=tuple(x.result for x in self._contenders),
+            named_host_nodes=tuple(self._contenders[0].entry.host_nodes),
+            **_identity(self.workload),
         )
-        try:
-            yield model
-        finally:
-            await model.unload(cancel=True)
+
+
+def _identity(job: Workload | Prompting) -> dict[str, Any]:
+    """The fields of a report that say what was run."""
+    if isinstance(job, Prompting):
+        return {
+            "model": job.title,
+            "model_digest": file_digest(job.path),
+            "inputs": (InputSummary(name="prompt", dtype="tokens", shape=(job.prompt_tokens,)),),
+            "new_tokens": job.new_tokens,
+        }
+    return {
+        "model": job.title,
+        "model_digest": file_digest(job.path, job.name),
+        "inputs": tuple(_summarise(name, x) for name, x in job.feed.items()),
+        "input_count": len(job.feeds),
+        "inputs_digest": values_digest(job.feeds),
+    }
 
 
 def _summarise(name: str, value: Any) -> InputSummary:

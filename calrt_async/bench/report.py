@@ -21,6 +21,14 @@ VERSION: Final = 1
 ScenarioName = Literal["single", "concurrent", "poisson"]
 
 
+@attrs.frozen
+class Interval:
+    """Where a figure lies, with 95% confidence."""
+
+    low: float
+    high: float
+
+
 @attrs.frozen(kw_only=True)
 class Percentiles:
     p50: float
@@ -30,12 +38,25 @@ class Percentiles:
 
 
 @attrs.frozen(kw_only=True)
+class Turn:
+    """One stretch of a scenario, during which the device had the host to itself."""
+
+    requests: int
+    figures: dict[str, float]
+    """By the names that `ScenarioResult.figures` has."""
+    yardstick: float | None = None
+    """What a fixed piece of work took on the host, just before and after."""
+
+
+@attrs.frozen(kw_only=True)
 class ScenarioResult:
-    """One pattern of load on one device. All is measured, except `modelled`."""
+    """One pattern of load on one device. All is measured, except what says that it is modelled."""
 
     name: ScenarioName
     concurrency: int | None = None
     offered_rate: float | None = None
+    batch: int | None = None
+    """The size of the inputs' first axis, where a sweep set it."""
     requests: int
     unfinished: int = 0
     """Poisson arrivals that were given up, because the device fell too far behind."""
@@ -46,21 +67,104 @@ class ScenarioResult:
     transfer: float
     compute: float
     modelled: float | None = None
+    modelled_throughput: float | None = None
     loop_lag: Percentiles
+    first_token: float | None = None
+    token_rate: float | None = None
+    """This and the last are a generator's medians over its streams."""
+    host_load: float | None = None
+    """How many of the host's cores were busy, on average."""
+    intervals: dict[str, Interval] = attrs.Factory(dict)
+    turns: tuple[Turn, ...] = ()
+
+    @property
+    def figures(self) -> dict[str, float]:
+        figures = {
+            "throughput": self.throughput,
+            "p50": self.latency.p50,
+            "p90": self.latency.p90,
+            "p99": self.latency.p99,
+            "queue": self.queue,
+            "transfer": self.transfer,
+            "compute": self.compute,
+            "lag": self.loop_lag.p99,
+            "first_token": self.first_token,
+            "token_rate": self.token_rate,
+        }
+        return {name: value for name, value in figures.items() if value is not None}
+
+
+@attrs.frozen(kw_only=True)
+class Loading:
+    seconds: float
+    """With the kernels compiled already."""
+    interval: Interval | None = None
+    host_bytes: int | None = None
+    """How much the process grew by a load and one request for each input."""
+    device_bytes: int | None = None
+    """The peak of the device's own memory by then."""
+
+
+@attrs.frozen(kw_only=True)
+class RateSearch:
+    """The highest rate of Poisson arrivals that kept p99 under `limit`."""
+
+    limit: float
+    rate: float | None
+    """None if no rate that was tried did."""
+    surely_met: float | None
+    surely_missed: float | None
+    """The nearest rates at which the whole interval of p99 lay under, and over, the limit."""
+    trials: tuple[ScenarioResult, ...]
 
 
 @attrs.frozen(kw_only=True)
 class DeviceResult:
     device: str
+    variant: str = ""
+    """The settings that tell it from other results of that device."""
     simulated: bool
     precision: str
     failure: str | None = None
     """Why the device could not run the model, or could not finish the scenarios."""
     host_nodes: int = 0
-    """How many nodes fell back to the host."""
+    """How many nodes ran on the host."""
+    device_share: float | None = None
+    """Of the multiply-accumulates, at the inputs' shapes; the least of a set. None if unknown."""
     error: Deviation | None = None
-    """The worst output against the reference device."""
+    """The worst output against the reference device, over all inputs."""
+    worst_input: str | None = None
+    has_nan: bool = False
+    loading: Loading | None = None
     scenarios: tuple[ScenarioResult, ...] = ()
+    sweep: tuple[ScenarioResult, ...] = ()
+    highest_rate: RateSearch | None = None
+    gaps: tuple[str, ...] = ()
+    """Points of the sweep or the search that could not be measured, each with the reason."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.device} {self.variant}".rstrip()
+
+    @property
+    def has_run(self) -> bool:
+        return self.error is not None or self.loading is not None
+
+    @property
+    def fault(self) -> str:
+        return f"{'failed' if self.has_run else 'cannot run'}: {self.failure}"
+
+    def scenario(self, name: ScenarioName) -> ScenarioResult | None:
+        return next((run for run in self.scenarios if run.name == name), None)
+
+
+@attrs.frozen(kw_only=True)
+class Check:
+    """One condition of a gate, and how it came out."""
+
+    device: str
+    passed: bool
+    text: str
 
 
 @attrs.frozen(kw_only=True)
@@ -92,6 +196,14 @@ class Report:
     reference: str | None
     """None if no device could run the model."""
     results: tuple[DeviceResult, ...]
+    input_count: int = 1
+    """`inputs` describes the first of these."""
+    model_digest: str | None = None
+    inputs_digest: str | None = None
+    new_tokens: int | None = None
+    """The length of each answer, if the model is a generator."""
+    named_host_nodes: tuple[str, ...] = ()
+    gate: tuple[Check, ...] = ()
 
     def to_document(self) -> dict[str, Any]:
         return {"format": FORMAT, "version": VERSION, **attrs.asdict(self)}

@@ -20,7 +20,7 @@ COMMANDS = {
     "run": "Run a model once, and save its outputs.",
     "chat": "Chat with a language model.",
     "bench": "Measure latency, throughput and error on every device.",
-    "report": "Show a saved benchmark, or turn it into HTML.",
+    "report": "Show saved benchmarks and their differences, or make HTML.",
     "profile": "Show the time and GFLOP/s of each step.",
     "compare": "Show the error of each layer between devices.",
     "serve": "Serve models over HTTP.",

@@ -1,4 +1,4 @@
-"""Gathering one request's inputs from files and from seeded random data."""
+"""Gathering a request's inputs, or a set of them, from files and from seeded random data."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from calrt_async.bench.workload import Workload
+from calrt_async.bench.workload import Feed, Prompting, Workload
 from calrt_async.cli import models, tensor_files, terminal
 from calrt_async.cli.options import check_targets, split_pair
 from calrt_async.cli.shapes import InputShapes
@@ -17,6 +17,9 @@ from calrt_async.core.graph import Graph
 from calrt_async.core.tensors import Shape, TensorInfo
 from calrt_async.devices.input_checks import InputChecker, describe
 from calrt_async.errors import InputError
+from calrt_async.formats.hub import is_hub_address
+
+_SET_SUFFIXES = (".npz", ".npy", ".pb", ".json")
 
 
 @attrs.frozen
@@ -25,6 +28,7 @@ class InputOptions:
     input: Sequence[str] | None
     shape: Sequence[str] | None
     seed: int
+    input_set: Sequence[Path] = ()
 
 
 def prepare(
@@ -36,10 +40,16 @@ def prepare(
         graph = models.read(path, name).graph
     declared = {info.name: info for info in graph.inputs}
     files = _files_by_input(options.input or (), declared)
-    check_targets(*targets, keep=filter(None, [path, options.inputs, *files.values()]))
+    members = [file for source in options.input_set for file in _files_in(source)]
+    check_targets(*targets, keep=filter(None, [path, options.inputs, *files.values(), *members]))
 
     feed = tensor_files.read_inputs(options.inputs, declared) if options.inputs else {}
     feed |= {name: tensor_files.read_input(file, declared[name]) for name, file in files.items()}
+    if members:
+        if options.shape:
+            raise InputError("--shape makes random inputs, which an --input-set does not take")
+        input_set = _read_set(members, graph, feed)
+        return Workload(path, next(iter(input_set.values())), name, input_set), graph
     # Someone who gave files and forgot one should hear of it, and not get noise in its place.
     wants_random = options.shape or not (options.inputs or files)
     random = _random_inputs(declared, feed, options) if wants_random else {}
@@ -48,6 +58,30 @@ def prepare(
         made = ", ".join(f"{name} {list(x.shape)}" for name, x in random.items())
         terminal.note(f"Random data, seed {options.seed}: {made}")
     return Workload(path, dict(zip(declared, values, strict=True)), name), graph
+
+
+def _files_in(source: Path) -> list[Path]:
+    if not source.is_dir():
+        return [source]
+    files = sorted(x for x in source.iterdir() if x.suffix.lower() in _SET_SUFFIXES)
+    if not files:
+        raise InputError(f"{str(source)!r} holds no {', '.join(_SET_SUFFIXES)} file")
+    return files
+
+
+def _read_set(files: Sequence[Path], graph: Graph, shared: Feed) -> dict[str, Feed]:
+    """`shared` gives the inputs that are the same in every request."""
+    declared = {info.name: info for info in graph.inputs}
+    varying = {name: info for name, info in declared.items() if name not in shared}
+    check = InputChecker(graph.inputs).check
+    requests: dict[str, Feed] = {}
+    for file in files:
+        for origin, feed in tensor_files.read_input_set(file, varying).items():
+            try:
+                requests[origin] = dict(zip(declared, check({**shared, **feed}), strict=True))
+            except InputError as error:
+                raise InputError(f"cannot use {origin!r}: {error}") from error
+    return requests
 
 
 def _files_by_input(options: Sequence[str], declared: Mapping[str, TensorInfo]) -> dict[str, Path]:
@@ -101,3 +135,32 @@ def _random_tensor(
         # Other integers are ids, masks and indices, for which only 0 and 1 are surely valid.
         return generator.integers(0, 2, shape, np.int8).astype(info.dtype)
     return generator.standard_normal(shape, np.float32).astype(info.dtype, copy=False)
+
+
+def is_generator(source: str) -> bool:
+    """Whether this is a folder, on disk or on the hub, and not a model's file."""
+    if is_hub_address(source):
+        return len(source.rstrip("/").split("/")) == len(("hf:", "", "OWNER", "REPO"))
+    return os.path.isdir(source)
+
+
+def prepare_prompts(
+    source: str, file: str | None, prompt_tokens: int, new_tokens: int
+) -> Prompting:
+    from calrt_async.text.folder import Folder
+    from calrt_async.text.tokenizer import tokenizers_package
+
+    tokenizers_package()  # before any download
+    folder = Folder(source, file)
+    if folder.context_length and prompt_tokens + new_tokens > folder.context_length:
+        raise InputError(
+            f"--prompt-tokens and --new-tokens add up to {prompt_tokens + new_tokens}, but the "
+            f"model's context is {folder.context_length}"
+        )
+    return Prompting(
+        title=f"{folder.name}/{folder.file}",
+        folder=folder.root,
+        file=folder.file,
+        prompt_tokens=prompt_tokens,
+        new_tokens=new_tokens,
+    )

@@ -1,9 +1,10 @@
 """Showing and saving a benchmark's report."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from calrt_async.bench import tables
 from calrt_async.bench.html import render_html
+from calrt_async.bench.pages import Page, differences_document, differences_page, report_page
 from calrt_async.bench.report import Report
 from calrt_async.cli import terminal
 from calrt_async.core.atomic_files import atomic_writer
@@ -19,14 +20,26 @@ def present(
         if as_json:
             terminal.print_json(report.to_document())
         else:
-            _print_tables(report)
+            _print(report_page(report))
+
+
+def present_differences(
+    reports: Sequence[tuple[str, Report]], *, as_json: bool, html_file: Path | None
+) -> None:
+    page = differences_page(reports)
+    if html_file is not None:
+        _write(html_file, render_html(page))
+    if as_json:
+        terminal.print_json(differences_document(reports))
+    else:
+        _print(page)
 
 
 def save(report: Report, *, json_file: Path | None, html_file: Path | None) -> None:
     if json_file is not None:
         _write(json_file, terminal.to_json(report.to_document()))
     if html_file is not None:
-        _write(html_file, render_html(report))
+        _write(html_file, render_html(report_page(report)))
 
 
 def _write(path: Path, text: str) -> None:
@@ -35,12 +48,10 @@ def _write(path: Path, text: str) -> None:
     terminal.note(f"Wrote {path}")
 
 
-def _print_tables(report: Report) -> None:
-    terminal.print_facts(tables.facts(report))
-    terminal.print_table(tables.device_table(report))
-    scenarios = [scenario for scenario in tables.SCENARIOS if tables.runs_of(report, scenario)]
-    for scenario in scenarios:
-        terminal.print_table(tables.scenario_table(report, scenario))
-    if scenarios:
+def _print(page: Page) -> None:
+    terminal.print_facts(page.facts)
+    for section in page.sections:
+        terminal.print_table(section.table)
+    if page.legend:
         terminal.say("")
-        terminal.say(tables.LEGEND, style="dim")
+        terminal.say(page.legend, style="dim")

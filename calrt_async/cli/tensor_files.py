@@ -32,20 +32,33 @@ _DAMAGE = (
 def read_inputs(path: Path, declared: Mapping[str, TensorInfo]) -> dict[str, Any]:
     """Read inputs by name. A file of one nameless tensor will do for a model of one input."""
     with _reading(path):
+        return _as_inputs(_parse(path), declared)
+
+
+def read_input_set(path: Path, declared: Mapping[str, TensorInfo]) -> dict[str, dict[str, Any]]:
+    """A file's one request. For a model of one input, an .npz may hold a request in each array."""
+    with _reading(path):
         content = _parse(path)
-        is_bare = len(declared) == 1 and _is_bare_map(content, *declared.values())
-        if is_bare or not isinstance(content, dict):
-            if len(declared) != 1:
-                raise InputError(
-                    f"it holds one tensor with no name, but the model takes {list(declared)}; "
-                    "use --input NAME=FILE"
-                )
-            content = dict.fromkeys(declared, content)
-        elif list(content) == ["arr_0"] and len(declared) == 1:  # as `np.savez(file, x)` names it
-            content = dict.fromkeys(declared, content["arr_0"])
-        if unknown := [name for name in content if name not in declared]:
-            raise InputError(f"it names {unknown[:8]}, but the model takes {list(declared)}")
-        return {name: _as_value(value, declared[name]) for name, value in content.items()}
+        holds_many = path.suffix.lower() == ".npz" and len(declared) == 1 and len(content) > 1
+        if holds_many and declared.keys().isdisjoint(content):
+            return {f"{path}[{key}]": _as_inputs(x, declared) for key, x in content.items()}
+        return {str(path): _as_inputs(content, declared)}
+
+
+def _as_inputs(content: Any, declared: Mapping[str, TensorInfo]) -> dict[str, Any]:
+    is_bare = len(declared) == 1 and _is_bare_map(content, *declared.values())
+    if is_bare or not isinstance(content, dict):
+        if len(declared) != 1:
+            raise InputError(
+                f"it holds one tensor with no name, but the model takes {list(declared)}; "
+                "use --input NAME=FILE"
+            )
+        content = dict.fromkeys(declared, content)
+    elif list(content) == ["arr_0"] and len(declared) == 1:  # as `np.savez(file, x)` names it
+        content = dict.fromkeys(declared, content["arr_0"])
+    if unknown := [name for name in content if name not in declared]:
+        raise InputError(f"it names {unknown[:8]}, but the model takes {list(declared)}")
+    return {name: _as_value(value, declared[name]) for name, value in content.items()}
 
 
 def read_input(path: Path, info: TensorInfo) -> Any:

@@ -1,9 +1,13 @@
+import itertools
+
 import numpy as np
 import onnx
 import pytest
 
 import calrt_async as calrt
+from calrt_async.backend import hookimpl
 from calrt_async.bench.benchmark import Benchmark, Method
+from calrt_async.bench.contender import Entry
 from calrt_async.bench.tables import device_table
 from calrt_async.bench.workload import Workload
 from tests.support.models import parse_model
@@ -21,7 +25,9 @@ def bench(tmp_path):
         async with calrt.Runtime(plugins=backends, entry_points=False) as runtime:
             workload = Workload(path, {"x": np.float32([1, 2, 2])})
             benchmark = Benchmark(runtime, workload, Method(duration=0.01, rate=2000))
-            report = await benchmark.run([f"{x.name}:0" for x in backends], reference=reference)
+            report = await benchmark.run(
+                [Entry(runtime, f"{x.name}:0") for x in backends], reference=reference
+            )
             assert [backend.loaded for backend in backends] == [0] * len(backends)
             return report
 
@@ -54,3 +60,21 @@ async def test_a_device_that_cannot_run_gets_a_row_and_the_rest_carry_on(bench):
 async def test_a_named_reference_is_never_swapped_for_another(bench):
     with pytest.raises(calrt.UnsupportedError, match="no Neg here"):
         await bench(ToyBackend("a"), ToyBackend("b", refusal="no Neg here"), reference="b:0")
+
+
+async def test_devices_take_turns(bench):
+    order = []
+
+    class Logged(ToyBackend):
+        @hookimpl
+        def calrt_infer(self, configured, request):
+            order.append(self.name)
+            return super().calrt_infer(configured, request)
+
+    report = await bench(Logged("a"), Logged("b"))
+    assert len(list(itertools.groupby(order))) > 12
+    for result in report.results:
+        single = result.scenario("single")
+        assert len(single.turns) >= 3 and all(turn.yardstick > 0 for turn in single.turns)
+        assert single.intervals["p50"].low <= single.latency.p50 <= single.intervals["p50"].high
+        assert result.loading.seconds > 0

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from calrt_async import InputError
 from calrt_async.bench.html import render_html
+from calrt_async.bench.pages import report_page
 from calrt_async.bench.report import read_report
 from calrt_async.bench.text import figure, printable
 
@@ -79,7 +80,7 @@ def test_a_file_that_is_no_report_is_refused(tmp_path, changes, words):
 
 
 def test_html_is_self_contained_and_its_bars_are_to_scale():
-    html = render_html(read_report(VERSION_1))
+    html = render_html(report_page(read_report(VERSION_1)))
     page = Page(html)
     assert not any({"src", "href"} & attributes.keys() for _, attributes in page.tags)
     assert "url(" not in html
@@ -100,8 +101,11 @@ def test_names_stay_text_in_html():
         inputs=[attrs.evolve(report.inputs[0], name=name)],
         results=[attrs.evolve(result, device=name, failure=name) for result in report.results],
     )
-    page = Page(render_html(renamed))
-    assert page.tags == Page(render_html(attrs.evolve(report, settings={"a": {"b": 1}}))).tags
+    page = Page(render_html(report_page(renamed)))
+    assert (
+        page.tags
+        == Page(render_html(report_page(attrs.evolve(report, settings={"a": {"b": 1}})))).tags
+    )
     assert '<script>alert(1)</script>"[red]\\x1b' in page.text
 
 
