@@ -1,6 +1,6 @@
 """Whether `calrt bench --baseline` fails a backend that is 30% slower, and passes it unchanged.
 
-    python -m benchmarks.gate [NAME] [--runs 10] [--duration 1] [--reports FOLDER]
+    python -m benchmarks.gate [NAME] [--runs 10] [--duration 1.5] [--reports FOLDER]
 
 This module is also the backend: `xg` under another name and as the default device, which holds on
 to each answer for a share of the time that it took. Every run is the real command in a process of
@@ -65,7 +65,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("name", nargs="?", default="minilm_int8", metavar="NAME")
     parser.add_argument("--runs", type=int, default=10, help="unchanged, and as many slowed")
-    parser.add_argument("--duration", type=float, default=1.0, help="seconds a scenario")
+    parser.add_argument("--duration", type=float, default=1.5, help="seconds a scenario")
     parser.add_argument("--reports", type=Path, default=Path("build/gate"), metavar="FOLDER")
     arguments = parser.parse_args()
     arguments.reports.mkdir(parents=True, exist_ok=True)

@@ -11,8 +11,10 @@ from calrt_async.bench.report import DeviceResult, Report, ScenarioName, Scenari
 
 RATES = frozenset({"throughput", "token_rate"})
 """The figures of which more is better. The others are times."""
-YARDSTICK_DOUBT = 0.2
-"""Of a correction for the host's speed. No model follows the yardstick exactly."""
+YARDSTICK_POWER = 0.8
+"""A model's time goes with this power of the yardstick's, since it also waits for memory."""
+YARDSTICK_DOUBT = 0.15
+"""How far that power may be off for any one model."""
 
 _FOLLOWED: dict[tuple[ScenarioName, str], str] = {
     ("single", "p50"): "single-stream p50",
@@ -42,7 +44,7 @@ def slowdown_text(change: Change) -> str:
     if interval and change.slowdown.margin:
         text += f" ({interval.low - 1:+.0%} to {interval.high - 1:+.0%})"
     if change.host is not None:
-        text += f", net of the host's {change.host - 1:+.0%}"
+        text += f", allowing for the host's {change.host - 1:+.0%}"
     return text
 
 
@@ -135,8 +137,9 @@ def _slowdown(
 
     # A device that leaves the host idle does not slow down with it.
     share = max(min(old.host_load or 0, new.host_load or 0, 1), 0)
+    power = YARDSTICK_POWER * share
     before, after = (
-        typical([t / y**share for t, y in zip(_times(run, figure), _yardsticks(run), strict=True)])
+        typical([t / y**power for t, y in zip(_times(run, figure), _yardsticks(run), strict=True)])
         for run in (old, new)
     )
     host = typical(_yardsticks(new)).value / typical(_yardsticks(old)).value

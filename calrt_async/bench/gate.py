@@ -8,7 +8,7 @@ from calrt_async.bench.differences import Change, changes, other_work, same_host
 from calrt_async.bench.report import Check, DeviceResult, Report
 from calrt_async.bench.text import figure, milliseconds
 
-DEFAULT_ALLOWANCE = 0.1
+DEFAULT_ALLOWANCE = 0.05
 EVERY_DEVICE = "all"
 _ROUNDING = 1e-9
 _BLIND = 2.0

@@ -14,7 +14,7 @@ from calrt_async.bench.text import ABSENT, Table, byte_size, figure, millisecond
 
 _DIFFERENCES_LEGEND = (
     "Change is in the time that the same work takes, so more is worse, with its 95% interval. "
-    "'Host' is the change in a yardstick's time, which has been taken out of it."
+    "'Host' is the change in a yardstick's time, for which it has been corrected."
 )
 
 

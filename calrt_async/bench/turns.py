@@ -1,12 +1,13 @@
 """Letting devices take turns, with a yardstick for the host's own speed between them."""
 
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import TypeVar
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from calrt_async.bench.scenarios import Scenario
 from calrt_async.core.cpu_budget import available_cpus
@@ -15,7 +16,9 @@ from calrt_async.errors import CalrtError
 Key = TypeVar("Key")
 
 _SIDE = 64  # the largest product that BLAS leaves on the calling thread
-_REPEATS = 7
+_PRODUCTS = 64
+_PAGE = 4096
+_REPEATS = 9
 _LEAST_THREADS = 4  # Cores differ in speed, and even a single worker moves among them.
 _MOST_THREADS = 16
 
@@ -29,7 +32,7 @@ class Yardstick:
 
     def __init__(self, threads: int) -> None:
         count = min(max(threads, _LEAST_THREADS), available_cpus(), _MOST_THREADS)
-        self._operands = [np.ones((2, _SIDE, _SIDE, _SIDE), np.float32) for _ in range(count)]
+        self._operands = [_operands() for _ in range(count)]
         self._pool = ThreadPoolExecutor(count, "calrt-bench-yardstick")
 
     def seconds(self) -> float:
@@ -39,11 +42,25 @@ class Yardstick:
         self._pool.shutdown()
 
 
-def _time_products(operands: np.ndarray) -> float:
+def _operands() -> list[np.ndarray]:
+    """Three matrices, each repeated in place, so that one call is long and stays in cache.
+
+    They start on a page. Left to the allocator, their alignment would move the time by a third
+    from one process to the next.
+    """
+    size = 3 * _SIDE * _SIDE
+    memory = np.ones(size + _PAGE, np.float32)
+    start = -memory.ctypes.data % _PAGE // memory.itemsize
+    matrices = memory[start : start + size].reshape(3, _SIDE, _SIDE)
+    return [as_strided(x, (_PRODUCTS, *x.shape), (0, *x.strides)) for x in matrices]
+
+
+def _time_products(operands: Sequence[np.ndarray]) -> float:
+    a, b, out = operands
     times = []
     for _ in range(_REPEATS):
         start = perf_counter()
-        np.matmul(operands[0], operands[0, 0], out=operands[1])
+        np.matmul(a, b, out=out)
         times.append(perf_counter() - start)
     return statistics.median(times)
 

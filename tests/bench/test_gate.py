@@ -23,7 +23,7 @@ def measured(seed, *, device=1.0, host=1.0, load=1.0, noise=0.07, count=20, **fi
     runs = []
     for run in XG.scenarios[:2]:
         hosts = host * rng.lognormal(0, 0.15, count)
-        times = device * hosts**load * rng.lognormal(0, noise, count)
+        times = device * hosts ** (load * rng.uniform(0.65, 0.95)) * rng.lognormal(0, noise, count)
         turns = [
             Turn(requests=9, figures={"p50": t / 1e3, "throughput": 250 / t}, yardstick=h)
             for t, h in zip(times, hosts, strict=True)
@@ -44,18 +44,18 @@ def test_a_slower_device_fails_and_a_slower_host_does_not(host, load):
         baseline = measured(seed, load=load)
         assert not failures(measured(seed + 1, host=host, load=load), baseline=baseline)
         slowed = measured(seed + 1, device=1.3, host=host, load=load)
-        assert "10% is allowed" in failures(slowed, baseline=baseline)
-        assert not failures(slowed, baseline=baseline, allowance=0.4)
+        assert "5% is allowed" in failures(slowed, baseline=baseline)
+        assert not failures(slowed, baseline=baseline, allowance=0.5)
 
 
 def test_noise_excuses_a_small_excess_but_not_any():
-    assert not failures(measured(1, device=1.12, noise=0.2), baseline=measured(0))
+    assert not failures(measured(1, device=1.07, noise=0.2), baseline=measured(0))
     assert "too noisy" in failures(measured(1, device=3, noise=1, count=3), baseline=measured(0))
 
 
 def test_version_1_serves_as_a_baseline():
     assert not failures(measured(0), baseline=OLD, named=True)
-    assert "10% is allowed" in failures(measured(0, device=1.5), baseline=OLD, named=True)
+    assert "5% is allowed" in failures(measured(0, device=1.5), baseline=OLD, named=True)
     assert "was not measured" in failures(measured(0), baseline=OLD)
 
 
@@ -64,8 +64,8 @@ def test_modelled_time_is_held_to_the_allowance_exactly():
         run = attrs.evolve(XG.scenarios[0], modelled=seconds)
         return attrs.evolve(OLD, results=(attrs.evolve(XG, scenarios=(run,)),))
 
-    assert not failures(modelled(1.1), baseline=modelled(1.0))
-    assert "modelled time: +11%" in failures(modelled(1.11), baseline=modelled(1.0))
+    assert not failures(modelled(1.05), baseline=modelled(1.0))
+    assert "modelled time: +6%" in failures(modelled(1.06), baseline=modelled(1.0))
 
 
 @pytest.mark.parametrize(
