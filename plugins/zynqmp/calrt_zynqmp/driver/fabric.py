@@ -172,8 +172,9 @@ class Fabric:
             )
         # The fabric walks along each row, and starts the vectors again whenever they run out.
         row = image.width * image.channels
+        laps = -(-row // period)
         vectors = [
-            np.resize(self._read(address, period * HALF_BYTES).view(HALF).astype(FLOAT), row)
+            np.tile(self._read(address, period * HALF_BYTES).view(HALF).astype(FLOAT), laps)[:row]
             for address in (args.scale_address, args.bias_address)
         ]
         compiled = self.kernels.plain(datapaths.multiply_add, self._epilogue())
