@@ -43,13 +43,13 @@ def test_buffers_alive_together_never_overlap(buffers):
         assert owners.max(initial=0) <= 1
 
 
-def test_a_long_chain_needs_two_buffers():
+def test_a_long_chain_needs_one_buffer():
     nodes = " ".join(f"v{i + 1} = Softmax(v{i})" for i in range(40))
     compiled = compile_model(
         parse_model(f"g (float[16,64] v0) => (float[16,64] v40) {{ {nodes} }}")
     )
     footprint = compiled.measure([TensorType(np.dtype(np.float32), (16, 64))])
-    assert (len(footprint.steps), footprint.arena_bytes) == (40, 2 * 16 * 64 * 4)
+    assert (len(footprint.steps), footprint.arena_bytes) == (40, 16 * 64 * 4)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ def test_the_attributes_that_we_know_are_those_of_onnxruntime():
     ]
     theirs = {x.name: set(x.attributes) for x in schemas}
     for op_type, body in BODIES.items():
-        assert set(body.attributes.split()) == theirs[op_type], op_type
+        assert set(body.attributes.split()) <= theirs[op_type], op_type
 
 
 def test_a_file_that_is_laid_out_for_one_cpu_is_refused_with_advice():

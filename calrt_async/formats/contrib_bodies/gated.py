@@ -7,8 +7,10 @@ from calrt_async.formats.contrib_bodies.call import Body, Call
 _SWISH: Final = ("silu", "swish")
 
 
-def _linear_attention(call: Call) -> str:
+def _linear_attention(call: Call) -> str | None:
     """ONNX's operator needs a head of queries and one of keys for each head of the state."""
+    if call.integer("state_window", 0):  # It would keep the states after several tokens.
+        return None
     heads, states = call.integer("q_num_heads"), call.integer("kv_num_heads")
     if min(heads, states) < 1 or max(heads, states) % min(heads, states):
         raise call.fault(f"{heads} heads of queries do not fit {states} heads of state")
@@ -96,7 +98,7 @@ BODIES: Final = {
     "GatedAdd": Body(_gated_add),
     "GatedRMSNorm": Body(_gated_norm, "activation epsilon"),
     "LinearAttention": Body(
-        _linear_attention, "chunk_size kv_num_heads q_num_heads scale update_rule"
+        _linear_attention, "chunk_size kv_num_heads q_num_heads scale state_window update_rule"
     ),
     "LinearAttentionGate": Body(_gates),
     "ScaledSiLU": Body(_scaled_swish, "alpha"),

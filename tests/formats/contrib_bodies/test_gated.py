@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from calrt_async.errors import ModelError
+from calrt_async.errors import ModelError, UnsupportedError
 from tests.support.contrib import CONTRIB
 from tests.support.differential import assert_same, normal, positional_model, run_outputs
 from tests.support.models import run_compiled, run_onnxruntime
@@ -29,3 +29,9 @@ def test_they_mean_what_they_do_in_onnxruntime(op_type, inputs, options):
 def test_heads_that_cannot_be_shared_evenly_are_refused():
     with pytest.raises(ModelError, match="3 heads of queries"):
         run_outputs("LinearAttention", *RECURRENT, q_num_heads=3, kv_num_heads=4, **CONTRIB)
+
+
+def test_a_window_of_states_is_refused():
+    options = {"q_num_heads": 2, "kv_num_heads": 4, "state_window": 2}
+    with pytest.raises(UnsupportedError, match="LinearAttention"):
+        run_outputs("LinearAttention", *RECURRENT, **options, **CONTRIB)
