@@ -22,8 +22,15 @@ from calrt_async.bench.deviation import deviation, worst
 from calrt_async.bench.report import Environment, InputSummary, Report, ScenarioName, ScenarioResult
 from calrt_async.bench.scenarios import Call, ClosedLoop, Poisson, Scenario
 from calrt_async.bench.text import dtype_name, figure
-from calrt_async.bench.turns import Yardstick, take_turns
-from calrt_async.bench.workload import Prompting, Workload, batched, file_digest, values_digest
+from calrt_async.bench.turns import Key, Yardstick, take_turns
+from calrt_async.bench.workload import (
+    Feed,
+    Prompting,
+    Workload,
+    batched,
+    file_digest,
+    values_digest,
+)
 from calrt_async.errors import CalrtError
 
 WARM_UP_SHARE = 0.05
@@ -37,8 +44,6 @@ MAX_DEFAULT_RATE = 2000.0
 """Past this, the generator would measure itself."""
 PATIENCE_REQUESTS = 20
 """Poisson arrivals get this many single-stream latencies, and the duration, to drain."""
-
-Plan = Callable[[Contender], Awaitable[Scenario]]
 
 
 @attrs.frozen(kw_only=True)
@@ -150,32 +155,40 @@ class Benchmark:
 
     async def _run_scenarios(self) -> None:
         callers = self.method.concurrency
-        plans: dict[str, Plan] = {
-            "single stream": partial(self._closed_loop, name="single", callers=1),
-            f"{callers} callers": partial(self._closed_loop, name="concurrent", callers=callers),
+        plans: dict[str, Callable[[Contender], Awaitable[Scenario]]] = {
+            "single stream": lambda x: self._closed_loop(x, "single", 1),
+            f"{callers} callers": lambda x: self._closed_loop(x, "concurrent", callers),
         }
         if isinstance(self.workload, Workload) or self.method.rate:
-            plans["Poisson arrivals"] = partial(self._poisson, rate=self.method.rate)
+            plans["Poisson arrivals"] = lambda x: self._poisson(x, self.method.rate)
         for stage, plan in plans.items():
-            for contender, run in (await self._measure(stage, plan)).items():
+            for contender, run in await self._measure(stage, self._running, plan):
                 if isinstance(run, CalrtError):
                     contender.note(failure=str(run))
                 else:
                     contender.note(scenarios=(*contender.result.scenarios, run))
 
     async def _sweep(self) -> None:
-        method = self.method
-        if not method.sweep_concurrency and not method.sweep_batch:
+        """All points take turns with each other, or the host's drift would bend the curves."""
+        method, job = self.method, self.workload
+        if not self._running or not (method.sweep_concurrency or method.sweep_batch):
             return
-        batches: Sequence[int | None] = method.sweep_batch or [None]
-        for batch, callers in itertools.product(batches, method.sweep_concurrency or [1]):
-            stage = f"sweep, {callers} at a time" + (f", batch of {batch}" if batch else "")
-            plan = partial(self._closed_loop, name="concurrent", callers=callers, batch=batch)
-            for contender, run in (await self._measure(stage, plan)).items():
-                if isinstance(run, CalrtError):
-                    contender.note(gaps=(*contender.result.gaps, f"{stage}: {run}"))
-                else:
-                    contender.note(sweep=(*contender.result.sweep, attrs.evolve(run, batch=batch)))
+        batches: dict[int | None, list[Feed] | None] = {None: None}
+        if method.sweep_batch and isinstance(job, Workload):
+            declared = self._running[0].model.inputs
+            batches = {n: [batched(x, declared, n) for x in job.feeds] for n in method.sweep_batch}
+
+        def plan(point: tuple[Contender, int | None, int]) -> Awaitable[Scenario]:
+            contender, batch, callers = point
+            return self._closed_loop(contender, "concurrent", callers, batches[batch])
+
+        points = list(itertools.product(self._running, batches, method.sweep_concurrency or [1]))
+        for (contender, batch, callers), run in await self._measure("sweep", points, plan):
+            if isinstance(run, CalrtError):
+                where = f"{callers} at a time" + (f", batch of {batch}" if batch else "")
+                contender.note(gaps=(*contender.result.gaps, f"{where}: {run}"))
+            else:
+                contender.note(sweep=(*contender.result.sweep, attrs.evolve(run, batch=batch)))
 
     async def _search_rates(self, limit: float) -> None:
         trials: dict[Contender, list[ScenarioResult]] = {x: [] for x in self._running}
@@ -189,8 +202,8 @@ class Benchmark:
         hopeful = [x for x in trials if x.result.scenarios[0].latency.p50 <= limit]
         for number in range(1, rates.TRIALS + 1):
             stage = f"highest rate, trial {number} of {rates.TRIALS}"
-            runs = await self._measure(stage, lambda x: self._poisson(x, rate_of(x)), hopeful)
-            for contender, run in runs.items():
+            runs = await self._measure(stage, hopeful, lambda x: self._poisson(x, rate_of(x)))
+            for contender, run in runs:
                 if isinstance(run, CalrtError):
                     gap = f"{figure(rate_of(contender))} arrivals a second: {run}"
                     contender.note(gaps=(*contender.result.gaps, gap))
@@ -201,30 +214,31 @@ class Benchmark:
             contender.note(highest_rate=rates.conclude(tried, limit))
 
     async def _measure(
-        self, stage: str, plan: Plan, among: Sequence[Contender] | None = None
-    ) -> dict[Contender, ScenarioResult | CalrtError]:
+        self, stage: str, keys: Sequence[Key], plan: Callable[[Key], Awaitable[Scenario]]
+    ) -> list[tuple[Key, ScenarioResult | CalrtError]]:
         self.on_stage(stage)
-        outcomes: dict[Contender, ScenarioResult | CalrtError] = {}
+        outcomes: dict[Key, ScenarioResult | CalrtError] = {}
         scenarios = {}
-        for contender in self._running if among is None else among:
+        for key in keys:
             try:
-                scenarios[contender] = await plan(contender)
+                scenarios[key] = await plan(key)
             except CalrtError as error:
-                outcomes[contender] = error
+                outcomes[key] = error
         outcomes |= await take_turns(scenarios, self._yardstick, partial(self.on_round, stage))
-        for contender in scenarios.keys() - outcomes.keys():
+        for key in scenarios.keys() - outcomes.keys():
             try:
-                outcomes[contender] = scenarios[contender].result()
+                outcomes[key] = scenarios[key].result()
             except CalrtError as error:
-                outcomes[contender] = error
-        return outcomes
+                outcomes[key] = error
+        return [(key, outcomes[key]) for key in keys]
 
     async def _closed_loop(
-        self, contender: Contender, *, name: ScenarioName, callers: int, batch: int | None = None
+        self,
+        contender: Contender,
+        name: ScenarioName,
+        callers: int,
+        feeds: Sequence[Feed] | None = None,
     ) -> Scenario:
-        feeds = None
-        if batch is not None and isinstance(self.workload, Workload):
-            feeds = [batched(feed, contender.model.inputs, batch) for feed in self.workload.feeds]
         call = contender.call(feeds)
         threads = contender.entry.runtime.threads
         return ClosedLoop(

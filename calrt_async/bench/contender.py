@@ -1,13 +1,10 @@
 """One row of a benchmark: a device with its settings, and the model that is loaded on it."""
 
+import asyncio
 import contextlib
-import ctypes
-import gc
 import itertools
-import mmap
 import random
 from collections.abc import Sequence
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -15,6 +12,7 @@ import attrs
 import numpy as np
 
 from calrt_async import Generator, Model, Outputs, Runtime, Timing
+from calrt_async.bench.host_memory import Growth
 from calrt_async.bench.intervals import typical
 from calrt_async.bench.report import DeviceResult, Loading
 from calrt_async.bench.scenarios import Call, Tokens
@@ -88,18 +86,18 @@ class Contender:
     async def settle_in(self) -> None:
         """Load for the last time, run each input, and note what all that took."""
         await self.unload()
-        before = _resident_bytes()
+        await asyncio.sleep(0)  # The loop still holds on to what it has just resumed us with.
+        growth = Growth()
         await self.load()
         call = self.call()
         for _ in self._workload.feeds if isinstance(self._workload, Workload) else [None]:
             await call()
-        after = _resident_bytes()
         seconds = typical(self.load_times[1:])  # The first may have compiled kernels.
         self.note(
             loading=Loading(
                 seconds=seconds.value,
                 interval=seconds.interval,
-                host_bytes=None if before is None or after is None else max(after - before, 0),
+                host_bytes=growth.bytes(),
                 device_bytes=self._device_bytes(),
             ),
             host_nodes=sum(node.device == HOST for node in self.model.placement),
@@ -162,14 +160,3 @@ def has_nan(value: Any) -> bool:
     if isinstance(value, list):
         return any(map(has_nan, value))
     return bool(np.any(value != value))
-
-
-def _resident_bytes() -> int | None:
-    """Of this process, less what is merely not handed back yet. None except on Linux."""
-    gc.collect()
-    with contextlib.suppress(AttributeError, OSError, TypeError):  # on any other C library
-        ctypes.CDLL(None).malloc_trim(0)
-    try:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-    except OSError:
-        return None

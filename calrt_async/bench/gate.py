@@ -12,7 +12,7 @@ DEFAULT_ALLOWANCE = 0.05
 EVERY_DEVICE = "all"
 _ROUNDING = 1e-9
 _BLIND = 2.0
-"""An interval that reaches this far past the allowance excuses nothing."""
+"""If all of a device's intervals reach this far past the allowance, they excuse nothing."""
 
 
 @attrs.frozen(kw_only=True)
@@ -83,19 +83,21 @@ class Gate:
                 yield False, "the baseline has no result for it"
             return
         found = list(changes(before, result, same_host=same_host))
-        yield from map(self._regression, found)
+        measured = [x.slowdown.interval for x in found if x.figure != "modelled"]
+        blind = all(x and x.high > _BLIND * (1 + self.allowance) for x in measured)
+        yield from (self._regression(change, blind) for change in found)
         old, new = before.scenario("concurrent"), result.scenario("concurrent")
         if old and new and old.concurrency != new.concurrency:
             yield False, f"the baseline's throughput is for --concurrency {old.concurrency}"
         elif not found:
             yield False, "the baseline has no figure to compare with"
 
-    def _regression(self, change: Change) -> tuple[bool, str]:
+    def _regression(self, change: Change, blind: bool) -> tuple[bool, str]:
         interval, most = change.slowdown.interval, 1 + self.allowance + _ROUNDING
         text = f"{change.title}: {slowdown_text(change)}"
         if (change.slowdown.value if interval is None else interval.low) > most:
             return False, f"{text}; {self.allowance * 100:g}% is allowed"
-        if interval and interval.high > most * _BLIND and change.slowdown.value > most:
+        if blind and change.slowdown.value > most:
             return False, f"{text}, which is too noisy to pass; raise --duration"
         if interval and interval.high > most:
             text += f"; over {self.allowance * 100:g}% is neither shown nor ruled out"

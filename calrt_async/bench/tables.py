@@ -23,7 +23,7 @@ FEW_REQUESTS = 100
 """Below this, p99 is simply the slowest request."""
 
 LEGEND = (
-    "Times are in ms, and ± is a 95% interval over the turns that the devices took. Queue, "
+    "Times are in ms, and ± (or x, a factor) is a 95% interval over the turns. Queue, "
     "transfer and compute are means; lag is the event loop's p99. All are measured on this host, "
     "where simulated devices compute too, unless they are called modelled."
 )
@@ -51,6 +51,8 @@ def facts(report: Report) -> list[tuple[str, str]]:
     rows.append(("Host", f"{host.system} {host.cpu}, thread budget {host.threads}"))
     rows.append(("Software", f"calrt-async {host.calrt_version}, Python {host.python}"))
     rows.append(("Measured", f"{report.created}, {report.duration:g} s a scenario"))
+    if report.gate:
+        rows.append(("Gate", _outcome(report)))
     return rows
 
 
@@ -195,10 +197,14 @@ def rate_table(report: Report) -> Table:
 
 def gate_table(report: Report) -> Table:
     return Table(
-        title=f"Gate: {'passed' if all(x.passed for x in report.gate) else 'FAILED'}",
+        title=f"Gate: {_outcome(report)}",
         columns=("device", "", "check"),
         rows=[(x.device, "ok" if x.passed else "FAILED", x.text) for x in report.gate],
     )
+
+
+def _outcome(report: Report) -> str:
+    return "passed" if all(check.passed for check in report.gate) else "FAILED"
 
 
 def _remarks(result: DeviceResult, reference: str | None) -> Iterator[str]:
