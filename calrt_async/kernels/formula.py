@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 
 class Term(NamedTuple):
-    """One operation of `native.elementwise`.
+    """One operation of `native.elements`.
 
     An argument is the index of an earlier term, or `~index` of an operand. The operation "literal"
     takes a number instead.

@@ -28,7 +28,7 @@ ELF_MACHINES = {X86: 62, ARM: 183}
 
 def formulas():
     """Every operation, and every dtype read in every way and written."""
-    from calrt_async.kernels.native.elementwise import ELEMENTS, OPERATIONS
+    from calrt_async.kernels.native.elements import ELEMENTS, OPERATIONS
 
     logic = {"and": ["bool"] * 2, "or": ["bool"] * 2, "xor": ["bool"] * 2, "not": ["bool"]}
     takes = logic | {"where": ["bool", "float32", "float32"], "float": ["int32"]}
@@ -75,7 +75,7 @@ def variants():
         "cumulative.accumulate": [("add", "float32"), ("mul", "int64")],
         "detection.suppress": [()],
         "forest.walk": [("sum",), ("min",), ("max",)],
-        "formulas.formula": list(formulas()),
+        "elementwise.formula": list(formulas()),
         "gemm.gemm": [(weights,) for weights in (FLOATS, BYTES, BFLOAT16S, rounded)],
         "heads.count_keys": [(4,), (8,)],
         "indexing.combine": [("add", "float32"), ("mul", "int64"), ("max", "float64")],

@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 
 from calrt_async.kernels.native import emit
-from calrt_async.kernels.native.elementwise import ELEMENTS, ITEM_BYTES, OPERATIONS
+from calrt_async.kernels.native.elements import ELEMENTS, ITEM_BYTES, OPERATIONS
 from calrt_async.kernels.native.emit import LANES, Variable, load, loop, store
 from calrt_async.kernels.native.sweep import Block, block_function
 

@@ -1,159 +1,171 @@
-"""What the terms of an element-wise formula compute, and how each dtype is read and written."""
+"""Generates one pass over memory for any element-wise formula."""
 
-import operator
-from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
 
-from calrt_async.kernels.native import codes, doubles, emit, functions
-from calrt_async.kernels.native.doubles import DOUBLES, LONGS
-from calrt_async.kernels.native.emit import FLOATS, INTS, LANES, Value
-
-ELEMENTS = {
-    "float64": DOUBLES.element,
-    "float32": emit.F32,
-    "float16": emit.F16,
-    "bfloat16": emit.I16,
-    "int64": emit.I64,
-    "int32": emit.I32,
-    "int8": emit.I8,
-    "uint8": emit.I8,
-    "bool": emit.I8,
-}
-ITEM_BYTES = {
-    "float32": 4, "float16": 2, "bfloat16": 2, "int64": 8, "int32": 4, "int8": 1, "uint8": 1,
-    "bool": 1, "float64": 8,
-}  # fmt: skip
-_HALVES = ir.VectorType(emit.F16, LANES)
+from calrt_async.kernels.formula import Formula, Role
+from calrt_async.kernels.native import codes, emit
+from calrt_async.kernels.native.elements import (
+    ELEMENTS,
+    ITEM_BYTES,
+    OPERATIONS,
+    read,
+    read_one,
+    write,
+)
+from calrt_async.kernels.native.emit import LANES, Value
+from calrt_async.kernels.native.sweep import Block, Operand, block_function
 
 
-def to_float(x: Value, kind: Any = FLOATS) -> Value:
-    if x.is_float:
-        return x.convert("fptrunc" if kind == FLOATS else "fpext", kind)
-    return x.convert("uitofp" if x.type.element == emit.I1 else "sitofp", kind)
+def formula(terms: Formula, operands: tuple[tuple[str, Role], ...], result: str) -> Any:
+    """`operands` gives each one's dtype and role. The one kernel serves every shape and layout.
+
+    An integer division is a formula by itself, in which a divisor of zero is a fault.
+    """
+
+    def generate(block: Block) -> Value:
+        walk = _Walk(block, terms, operands, result)
+        return walk.down_sums() if operands[0][1] == "sums" else walk.along_rows()
+
+    return block_function(generate)
 
 
-def _to_integer(kind: Any, x: Value) -> Value:
-    """Towards zero. NaN, and all else that is out of range, becomes the lowest integer."""
-    limit = 2 ** (kind.element.width - 1)
-    return emit.select(functions.builtin("fabs", x) < limit, x.convert("fptosi", kind), -limit)
+class _Walk:
+    """Emits a formula's loops over one block."""
+
+    def __init__(
+        self, block: Block, terms: Formula, operands: tuple[tuple[str, Role], ...], result: str
+    ) -> None:
+        self._block, self._terms, self._result, self._out = block, terms, result, block.operand(0)
+        self._dtypes = [dtype for dtype, _ in operands]
+        self._scalars: dict[int, Value] = {}
+        self._columns: dict[int, Value] = {}
+        self._streams: dict[int, _Stream] = {}
+        for index, (dtype, role) in enumerate(operands):
+            if role == "scalar":
+                self._scalars[index] = read_one(block.setting(1 + index), dtype)
+            elif role == "columns":
+                self._columns[index] = block.operand(1 + index).address
+            elif role == "tensor":
+                self._streams[index] = _Stream(block.operand(1 + index), dtype)
+        spreads = [x.rows_to_spread(block.rows) for x in self._streams.values()]
+        self._spread_rows = reduce(emit.at_least, spreads, emit.constant(0))
+
+    def along_rows(self) -> Value:
+        divides = self._terms[:1] and self._terms[0].operation in (
+            "quotient",
+            "remainder",
+            "modulo",
+        )
+        zeros = emit.Variable(emit.first_lanes(emit.constant(0)))
+        for row in emit.loop(self._block.rows):
+            self._start_row(row)
+            for column, mask in emit.vectors(self._block.columns):
+                given = self._constants(column, mask) | self._tensors(row, column, mask)
+                if divides:
+                    zeros.value |= given[1].equals(0) & (-1 if mask is None else mask)
+                self._write(row, column, _evaluate(self._terms, given)[-1], mask)
+        return emit.any_lane(zeros.value).convert("zext", emit.I64)
+
+    def down_sums(self) -> Value:
+        """Sums come in small blocks. Going down them keeps a column's constants in registers."""
+        block, stored, last = self._block, self._block.operand(1), self._terms[-1:]
+        choose = partial(emit.select, block.sums.equals(0))
+        sums = stored._replace(
+            address=choose(stored.address, block.sums),
+            row_stride=choose(stored.row_stride, block.sums_stride),
+        )
+        has_pairs = codes.PACKS and last and last[0].operation.startswith("encode")
+        for column, mask in emit.vectors(block.columns):
+            finish = partial(self._finish, sums, self._constants(column, mask), column, mask)
+            paired = block.rows & -2 if has_pairs and mask is None else None
+            for row in emit.loop(paired, step=2) if paired else ():
+                finish([row, row + 1])
+            for row in emit.loop(block.rows, start=paired or 0):
+                finish([row])
+        return emit.constant(0)
+
+    def _finish(
+        self,
+        sums: Operand,
+        constants: dict[int, Value],
+        column: Value,
+        mask: Value | None,
+        rows: list[Value],
+    ) -> None:
+        results, is_pair = [], len(rows) == 2
+        for row in rows:
+            self._start_row(row)
+            given = {0: self._read(0, sums.row(row), column, mask)} | constants
+            given |= self._tensors(row, column, mask)
+            results.append(_evaluate(self._terms, given, is_last_left=is_pair))
+        ys = codes.encode_pair(self._result, *results) if is_pair else results[0][-1:]
+        ahead = [(x.operand, self._dtypes[index]) for index, x in self._streams.items()]
+        for row, y in zip(rows, ys, strict=True):
+            self._write(row, column, y, mask)
+            # The caller's next block lies just below. It arrives while that is summed.
+            for x, dtype in [(self._out, self._result), *ahead]:
+                emit.prefetch(x.row(row + self._block.rows) + column * ITEM_BYTES[dtype])
+
+    def _start_row(self, row: Value) -> None:
+        with emit.when(row < self._spread_rows):
+            for x in self._streams.values():
+                x.spread(row)
+
+    def _constants(self, column: Value, mask: Value | None) -> dict[int, Value]:
+        own = {i: self._read(i, start, column, mask) for i, start in self._columns.items()}
+        return self._scalars | own
+
+    def _tensors(self, row: Value, column: Value, mask: Value | None) -> dict[int, Value]:
+        return {index: x.read(row, column, mask) for index, x in self._streams.items()}
+
+    def _read(self, index: int, start: Value, column: Value, mask: Value | None) -> Value:
+        return read(start + column * ITEM_BYTES[self._dtypes[index]], self._dtypes[index], mask)
+
+    def _write(self, row: Value, column: Value, y: Value, mask: Value | None) -> None:
+        write(self._out.row(row) + column * ITEM_BYTES[self._result], y, self._result, mask)
 
 
-def _arithmetic(name: str, x: Value, y: Value) -> Value:
-    return emit.rounded(f"f{name}" if x.is_float else name, x, y)
+class _Stream:
+    """An operand whose rows are either contiguous or one repeated value.
+
+    Such a value is spread over a vector on the stack, so that one loop reads both kinds.
+    """
+
+    def __init__(self, x: Operand, dtype: str) -> None:
+        self.operand, self._dtype, self._repeats = x, dtype, x.column_stride.equals(0)
+        self._vector = emit.Variable(emit.constant(0, ir.VectorType(ELEMENTS[dtype], LANES)))
+        self._start = emit.select(self._repeats, self._vector.address, x.address)
+        self._row_stride = emit.select(self._repeats, 0, x.row_stride)
+
+    def rows_to_spread(self, rows: Value) -> Value:
+        return emit.select(
+            self._repeats, emit.select(self.operand.row_stride.equals(0), 1, rows), 0
+        )
+
+    def spread(self, row: Value) -> None:
+        self._vector.value = emit.splat(
+            emit.load(self.operand.row(row), kind=ELEMENTS[self._dtype])
+        )
+
+    def read(self, row: Value, column: Value, mask: Value | None) -> Value:
+        offset = row * self._row_stride + column * self.operand.column_stride
+        return read(self._start + offset, self._dtype, mask)
 
 
-def _magnitude(x: Value) -> Value:
-    return functions.builtin("fabs", x) if x.is_float else emit.select(x < 0, -x, x)
-
-
-def _quotient(x: Value, y: Value) -> Value:
-    """Towards zero. The CPU traps on a divisor of zero, and may on -1."""
-    return emit.select(y.equals(-1), -x, x // emit.select(y.equals(0) | y.equals(-1), 1, y))
-
-
-def _remainder(x: Value, y: Value) -> Value:
-    return x - _quotient(x, y) * y
-
-
-def _modulo(x: Value, y: Value) -> Value:
-    """With the sign of the divisor."""
-    rest = _remainder(x, y)
-    return emit.select(~rest.equals(0) & ((rest ^ y) < 0), rest + y, rest)
-
-
-def _to_bfloat16(x: Value) -> Value:
-    """Round to the upper half of the bits, with ties to even."""
-    bits = x.convert("bitcast", INTS)
-    nearest = emit.select(functions.is_nan(x), 0x7FC00000, bits + 0x7FFF + (bits >> 16 & 1))
-    return (nearest & -0x10000).convert("bitcast", FLOATS)
-
-
-# Each term rounds by itself, so that fusing nodes changes none of their results.
-OPERATIONS: dict[str, Callable[..., Value]] = {
-    "add": partial(_arithmetic, "add"),
-    "sub": partial(_arithmetic, "sub"),
-    "mul": partial(_arithmetic, "mul"),
-    "div": partial(emit.rounded, "fdiv"),
-    "quotient": _quotient,
-    "remainder": _remainder,
-    "modulo": _modulo,
-    "multiply_add": functions.multiply_add,
-    "neg": operator.neg,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "equal": lambda x, y: x.equals(y),
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "not": operator.invert,
-    "where": emit.select,
-    "at_least": emit.at_least,
-    "at_most": emit.at_most,
-    "maximum": functions.maximum,
-    "minimum": functions.minimum,
-    "is_nan": functions.is_nan,
-    "exp": functions.exp,
-    "expm1_negative": functions.expm1_negative,
-    "log": doubles.log,
-    "log1p": doubles.log1p,
-    "sin": doubles.sin,
-    "cos": doubles.cos,
-    "erf": functions.erf,
-    "tanh": functions.tanh,
-    "sigmoid": functions.sigmoid,
-    "softplus": functions.softplus,
-    "abs": _magnitude,
-    "sqrt": partial(functions.builtin, "sqrt"),
-    "floor": partial(functions.builtin, "floor"),
-    "ceil": partial(functions.builtin, "ceil"),
-    "round": partial(functions.builtin, "rint"),
-    "encode_uint8": partial(codes.encode, "uint8"),
-    "encode_int8": partial(codes.encode, "int8"),
-    "snap_uint8": partial(codes.snap, "uint8"),
-    "snap_int8": partial(codes.snap, "int8"),
-    "float": to_float,
-    "double": lambda x: to_float(x, DOUBLES),
-    "int32": partial(_to_integer, INTS),
-    "int64": partial(_to_integer, LONGS),
-    "float16": lambda x: x.convert("fptrunc", _HALVES).convert("fpext", FLOATS),
-    "bfloat16": _to_bfloat16,
-}
-
-
-def read(address: Value, dtype: str, mask: Value | None = None) -> Value:
-    return _widen(emit.load(address, mask, ir.VectorType(ELEMENTS[dtype], LANES)), dtype)
-
-
-def read_one(address: Value, dtype: str) -> Value:
-    return _widen(emit.splat(emit.load(address, kind=ELEMENTS[dtype])), dtype)
-
-
-def write(address: Value, x: Value, dtype: str, mask: Value | None) -> None:
-    """Floats that go to bfloat16 or an integer type must already be values of it."""
-    kind = ir.VectorType(ELEMENTS[dtype], LANES)
-    if dtype == "float16":
-        x = x.convert("fptrunc", kind)
-    elif dtype == "bfloat16":
-        x = (x.convert("bitcast", INTS) >> 16).convert("trunc", kind)
-    elif x.type.element == emit.I1:
-        x = x.convert("zext", kind)
-    elif x.type != kind:
-        x = x.convert("fptosi", INTS) if x.is_float else x
-        x = x.convert("sext" if dtype == "int64" else "trunc", kind)
-    emit.store(address, x, mask)
-
-
-def _widen(x: Value, dtype: str) -> Value:
-    match dtype:
-        case "float16":
-            return x.convert("fpext", FLOATS)
-        case "bfloat16":
-            return (x.convert("zext", INTS) << 16).convert("bitcast", FLOATS)
-        case "int8" | "uint8":
-            return x.convert("sext" if dtype == "int8" else "zext", INTS)
-        case "bool":
-            return ~x.equals(0)
-    return x
+def _evaluate(
+    terms: Formula, operands: dict[int, Value], *, is_last_left: bool = False
+) -> list[Value]:
+    """The result comes last. If the last term is left to the caller, these are its inputs."""
+    values: list[Value] = []
+    for index, (operation, arguments) in enumerate(terms, 1):
+        if operation == "literal":
+            values.append(emit.floats(arguments[0]))
+            continue
+        inputs = [values[i] if i >= 0 else operands[~i] for i in map(int, arguments)]
+        if is_last_left and index == len(terms):
+            return inputs
+        values.append(OPERATIONS[operation](*inputs))
+    return values or [operands[0]]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from calrt_async.kernels.native import emit, narrow
 from calrt_async.kernels.native.calls import outer
-from calrt_async.kernels.native.elementwise import read
+from calrt_async.kernels.native.elements import read
 from calrt_async.kernels.native.emit import (
     INTS,
     Value,

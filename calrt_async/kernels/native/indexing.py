@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 
 from calrt_async.kernels.native import emit, functions
-from calrt_async.kernels.native.elementwise import ELEMENTS, ITEM_BYTES
+from calrt_async.kernels.native.elements import ELEMENTS, ITEM_BYTES
 from calrt_async.kernels.native.emit import I32, I64, LANES, Value, Variable, either, load, loop
 from calrt_async.kernels.native.movement import ITEMS, copy_bytes
 from calrt_async.kernels.native.sweep import Block, block_function

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from calrt_async.kernels.native import emit
-from calrt_async.kernels.native.elementwise import read, to_float
+from calrt_async.kernels.native.elements import read, to_float
 from calrt_async.kernels.native.emit import (
     F32,
     FLOATS,

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from calrt_async.kernels.native import emit
-from calrt_async.kernels.native.elementwise import write
+from calrt_async.kernels.native.elements import write
 from calrt_async.kernels.native.emit import (
     INTS,
     LANES,

@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 
 from calrt_async.kernels.native import doubles, emit, functions
-from calrt_async.kernels.native.elementwise import ELEMENTS, ITEM_BYTES
+from calrt_async.kernels.native.elements import ELEMENTS, ITEM_BYTES
 from calrt_async.kernels.native.emit import (
     LANES,
     Value,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from calrt_async.kernels.native import emit
-from calrt_async.kernels.native.elementwise import ELEMENTS, ITEM_BYTES, read, to_float
+from calrt_async.kernels.native.elements import ELEMENTS, ITEM_BYTES, read, to_float
 from calrt_async.kernels.native.emit import (
     I64,
     Value,

@@ -64,7 +64,7 @@ def cost_of(op: Fused) -> int:
 
 def kernel_of(op: Fused) -> KernelName:
     operands = tuple(zip(map(_name_of, op.dtypes), op.roles, strict=True))
-    return "formulas.formula", op.formula, operands, _name_of(op.result)
+    return "elementwise.formula", op.formula, operands, _name_of(op.result)
 
 
 def lower(
