@@ -6,11 +6,10 @@ from typing import Any
 
 import attrs
 
-from calrt_async import Outputs, Runtime
-from calrt_async.bench.deviation import Deviation, deviation
-from calrt_async.bench.workload import Workload
-from calrt_async.core.arguments import Precision
+from calrt_async.bench.deviation import Deviation, deviation, worst
+from calrt_async.bench.effects import Effect, Progress, Subject, measure_effects
 from calrt_async.core.graph import Graph, Node
+from calrt_async.errors import InputError
 
 _READS_ONLY_SHAPES = frozenset({"Shape", "Size"})
 
@@ -30,21 +29,60 @@ class Comparison:
     device: str
     outputs: dict[str, Deviation]
     """From an ordinary run. Reading every layer prevents fusion, which can change the error."""
+    device_share: float | None
+    ranking: tuple[Effect, ...]
+    """Empty if no output is over the threshold."""
     layers: tuple[LayerError, ...]
+    """The error that has built up in each tensor, which does not show where it came from."""
+    layers_device_share: float | None
     first_over_threshold: str | None
     """This and the next name a layer's tensor."""
     largest_rise: str | None
 
 
-@attrs.frozen
-class Observation:
-    """One device's answers: of the model as it is, and with its layers as further outputs."""
+def compare(
+    subjects: Sequence[Subject],
+    reference: Subject,
+    *,
+    patterns: Sequence[str],
+    host_nodes: Sequence[str],
+    threshold: float,
+    show: Progress,
+) -> Iterator[Comparison]:
+    graph = reference.source.graph
+    tensors = _select_layers(graph, patterns)
+    if patterns and not tensors:
+        raise InputError(f"no operator, node or tensor of the model matches {list(patterns)}")
 
-    outputs: Outputs
-    layers: Outputs
+    def is_wanted(node: Node) -> bool:
+        return not patterns or any(_matches(patterns, tensor, node) for tensor in node.outputs)
+
+    expected, expected_layers = reference.run().outputs, reference.run(expose=tensors).outputs
+    for subject in subjects:
+        show(f"Running on {subject.device}")
+        ordinary = subject.run(host_nodes)
+        outputs = {name: deviation(y, expected[name]) for name, y in ordinary.outputs.items()}
+        ranking = []
+        if worst(outputs.values()).severity > threshold:
+            ranking = measure_effects(subject, reference, ordinary.placement, show, is_wanted)
+        show(f"Reading each tensor on {subject.device}")
+        exposed = subject.run(host_nodes, tensors)
+        layers = tuple(_layer_errors(graph, exposed.outputs, expected_layers))
+        over = [layer.tensor for layer in layers if layer.error.severity > threshold]
+        rises = {layer.tensor: layer.added for layer in layers if layer.added and layer.added > 0}
+        yield Comparison(
+            device=ordinary.outputs.device,
+            outputs=outputs,
+            device_share=ordinary.device_share,
+            ranking=tuple(ranking),
+            layers=layers,
+            layers_device_share=exposed.device_share,
+            first_over_threshold=next(iter(over), None),
+            largest_rise=max(rises, key=rises.__getitem__, default=None),
+        )
 
 
-def select_layers(graph: Graph, patterns: Sequence[str] = ()) -> list[str]:
+def _select_layers(graph: Graph, patterns: Sequence[str]) -> list[str]:
     """Tensors that depend on the input data, and that match a pattern if there are any."""
     # An output that nothing reads, such as MaxPool's indices, could force a node off its device.
     used = {name for node in graph.nodes for name in node.reads}
@@ -55,44 +93,6 @@ def select_layers(graph: Graph, patterns: Sequence[str] = ()) -> list[str]:
         for tensor in node.outputs
         if tensor in used and (not patterns or _matches(patterns, tensor, node))
     ]
-
-
-def observe(
-    runtime: Runtime,
-    workload: Workload,
-    device: str,
-    layers: Sequence[str],
-    precision: Precision = "float32",
-    host_nodes: Sequence[str] = (),
-) -> Observation:
-    def run(expose: Sequence[str]) -> Outputs:
-        model = runtime.load_sync(
-            workload.path,
-            name=workload.name,
-            device=device,
-            expose=expose,
-            precision=precision,
-            host_nodes=host_nodes,
-        )
-        try:
-            return model.infer_sync(workload.feed)
-        finally:
-            model.unload(cancel=True).result()
-
-    return Observation(run(()), run(layers))
-
-
-def compare(graph: Graph, got: Observation, expected: Observation, threshold: float) -> Comparison:
-    layers = tuple(_layer_errors(graph, got.layers, expected.layers))
-    over = [layer.tensor for layer in layers if layer.error.severity > threshold]
-    rises = {layer.tensor: layer.added for layer in layers if layer.added and layer.added > 0}
-    return Comparison(
-        device=got.outputs.device,
-        outputs={name: deviation(y, expected.outputs[name]) for name, y in got.outputs.items()},
-        layers=layers,
-        first_over_threshold=next(iter(over), None),
-        largest_rise=max(rises, key=lambda tensor: rises[tensor], default=None),
-    )
 
 
 def _layer_errors(

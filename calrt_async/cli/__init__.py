@@ -22,7 +22,8 @@ COMMANDS = {
     "bench": "Measure latency, throughput and error on every device.",
     "report": "Show saved benchmarks and their differences, or make HTML.",
     "profile": "Show the time and GFLOP/s of each step.",
-    "compare": "Show the error of each layer between devices.",
+    "compare": "Show which layers cause a device's error.",
+    "tune": "Find the nodes to run on the host, to meet an error limit.",
     "serve": "Serve models over HTTP.",
 }
 

@@ -4,10 +4,12 @@ import attrs
 import typer
 
 from calrt_async import Runtime
-from calrt_async.bench.layers import Comparison, LayerError, compare, observe, select_layers
+from calrt_async.bench.effects import Subject
+from calrt_async.bench.layers import Comparison, compare
 from calrt_async.bench.tables import error_text
-from calrt_async.bench.text import Table, scientific
-from calrt_async.cli import feeds, options, terminal
+from calrt_async.bench.text import Table, percent, scientific
+from calrt_async.cli import feeds, models, options, terminal
+from calrt_async.cli.rankings import print_ranking
 from calrt_async.cli.runtimes import open_runtime, resolve_devices
 from calrt_async.errors import InputError
 
@@ -49,26 +51,28 @@ def command(
     settings: options.Settings = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show each layer's error against a reference device, and where it first grows."""
+    """Rank the layers by their effect on the outputs, and show the error in each tensor."""
     with open_runtime(threads, settings) as runtime:
         reference, *others = _devices(runtime, device, may_repeat=precision != "float32")
-        workload, graph = feeds.prepare(model, name, feeds.InputOptions(inputs, input, shape, seed))
-        layers = select_layers(graph, layer or ())
-        if layer and not layers:
-            raise InputError(f"no operator, node or tensor of the model matches {layer}")
-        comparisons = []
+        workload, _ = feeds.prepare(model, name, feeds.InputOptions(inputs, input, shape, seed))
+        exact = Subject(runtime, models.read(workload.path, name), workload.feed, reference)
         with terminal.progress(f"Running on {reference}") as show_stage:
-            expected = observe(runtime, workload, reference, layers)
-            for other in others:
-                show_stage(f"Running on {other}")
-                got = observe(runtime, workload, other, layers, precision, host_nodes or ())
-                comparisons.append(compare(graph, got, expected, threshold))
+            comparisons = list(
+                compare(
+                    [attrs.evolve(exact, device=other, precision=precision) for other in others],
+                    exact,
+                    patterns=layer or (),
+                    host_nodes=host_nodes or (),
+                    threshold=threshold,
+                    show=show_stage,
+                )
+            )
     if as_json:
         listed = [attrs.asdict(comparison) for comparison in comparisons]
         terminal.print_json({"reference": reference, "threshold": threshold, "devices": listed})
         return
     for comparison in comparisons:
-        _print_comparison(comparison, reference, threshold)
+        _print_comparison(comparison, reference)
 
 
 def _devices(runtime: Runtime, wanted: list[str], *, may_repeat: bool) -> list[str]:
@@ -82,39 +86,28 @@ def _devices(runtime: Runtime, wanted: list[str], *, may_repeat: bool) -> list[s
     return devices
 
 
-def _print_comparison(comparison: Comparison, reference: str, threshold: float) -> None:
-    marks = {
-        comparison.largest_rise: "< largest rise",
-        comparison.first_over_threshold: "< first grows",
-    }
+def _print_comparison(comparison: Comparison, reference: str) -> None:
+    device = comparison.device
+    facts = [("Device", f"{device}, against {reference}")]
+    facts.append(("Work on it", percent(comparison.device_share)))
+    facts += [("Error", f"{error_text(x)} in {name}") for name, x in comparison.outputs.items()]
+    terminal.print_facts(facts)
+    print_ranking(comparison.ranking, device, "`calrt tune` finds which to move to the host.")
+
+    share = comparison.layers_device_share
+    notes = ["A tensor inherits the error of all before it, so a large one here is no cause."]
+    if share is not None:
+        notes.append(f"With these tensors read, {percent(share)} of the work is on {device}.")
     terminal.print_table(
         Table(
-            title=f"{comparison.device} against {reference}",
-            columns=("tensor", "operator", "relative", "max abs", ""),
+            title="Error built up in each tensor",
+            columns=("tensor", "operator", "relative", "max abs"),
             rows=[
-                (
-                    layer.tensor,
-                    layer.op_type,
-                    error_text(layer.error),
-                    scientific(layer.error.max_absolute),
-                    marks.get(layer.tensor, ""),
-                )
-                for layer in comparison.layers
+                (x.tensor, x.op_type, error_text(x.error), scientific(x.error.max_absolute))
+                for x in comparison.layers
             ],
             numeric=(2, 3),
+            notes=notes,
         )
     )
-
-    layers = {layer.tensor: layer for layer in comparison.layers}
-    first, rise = comparison.first_over_threshold, comparison.largest_rise
-    facts = [(f"First over {threshold:g}", "none" if first is None else _label(layers[first]))]
-    if rise is not None:
-        facts.append(("Largest rise", f"{_label(layers[rise])} (+{layers[rise].added:.1e})"))
-    for name, error in comparison.outputs.items():
-        facts.append(("In an ordinary run", f"output {name}: {error_text(error)}"))
     terminal.say("")
-    terminal.print_facts(facts)
-
-
-def _label(layer: LayerError) -> str:
-    return f"{layer.op_type} {layer.node or layer.tensor}: {error_text(layer.error)}"
