@@ -4,10 +4,11 @@ import argparse
 import asyncio
 import contextlib
 import inspect
+import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -58,13 +59,28 @@ async def measure(path: Path, feed: corpus.Feed, threads: int) -> tuple[dict[str
         return await median_times({"calrt": partial(model.infer, feed), **peers}), error.severity
 
 
+@contextlib.contextmanager
+def on_the_same_cores(count: int) -> Iterator[None]:
+    """Keep all engines to so many. Shared cores differ in speed, and each might get its own."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[-count:])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
 def compare(
     names: Sequence[str], recipes: Mapping[str, corpus.Recipe], threads: int, targets: Targets
 ) -> tuple[bool, dict[str, float]]:
     """Print a line for each model. Give whether all are right and fast enough, and their ratios."""
     passed, ratios = True, {}
     for name in names:
-        times, error = asyncio.run(measure(*corpus.load(name, recipes), threads))
+        with on_the_same_cores(threads):
+            times, error = asyncio.run(measure(*corpus.load(name, recipes), threads))
         ratios[name] = times["calrt"] / min(times[peer] for peer in PEERS if peer in times)
         # One rounding that falls the other way spreads through an int8 network.
         passed &= error <= (0.15 if name.endswith("int8") else 1e-3)
