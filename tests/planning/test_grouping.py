@@ -136,6 +136,7 @@ WEIGHTS = {
     "w8": random(8, 8, 1, 1), "w5": random(5, 8, 1, 1), "wt": random(8, 8, 2, 2),
     "w16": random(16, 8, 1, 1), "w32": random(32, 8, 1, 1), "wd": random(8, 1, 3, 3),
     "twice": np.float32([1, 1, 2, 2]), "halves": [8, 8], "bias": random(8),
+    "more": np.float32([1, 1, 1.3, 2.7]),
 }  # fmt: skip
 JOINS = {  # and how many copies are left, besides those of the input and the output
     "branches": ("a = Conv(r, w8)  b = Conv(r, w5)  c = Relu(b)  j = Concat <axis = 1> (a, c)", 0),
@@ -167,6 +168,7 @@ JOINS = {  # and how many copies are left, besides those of the input and the ou
         j = Concat <axis = 1> (a, b)""", 1),
     "upsampled in a sum": ("""
         a = Resize(r, , twice)  b = ConvTranspose <strides = [2,2]> (r, wt)  j = Sub(b, a)""", 1),
+    "resampled in a formula": ("a = Resize(r, , more)  j = Relu(a)", 0),
     "shuffled in a formula": ("""
         a = Conv(r, w32)  b = DepthToSpace <blocksize = 2> (a)  j = Relu(b)""", 0),
 }  # fmt: skip
@@ -201,3 +203,10 @@ def test_parts_that_do_not_fit_together_are_refused():
     run_guarded(program, {"x": random(1, 8, 4, 5), "z": random(1, 8, 4, 5)})
     with pytest.raises(CalrtError, match="Concat"):
         run_guarded(program, {"x": random(1, 8, 4, 5), "z": random(1, 8, 9, 5)})
+
+
+def test_a_formula_reads_a_tiled_scalar():
+    model = parse_model(
+        "g (float x) => (float y) { a = Tile(x, none)  y = Relu(a) }", none=np.int64([])
+    )
+    assert run_traced(model, {"x": np.float32(2)})[0] == [2]

@@ -63,7 +63,7 @@ def use_integer_products(edit: Editor, call: Call) -> str | None:
         return edit.emit(x_call.op, edit.emit(op, x.codes, dtype=scope.dtype(x.codes)), *x[1:])
     if type(op) is AveragePool:
         zero = x.zero or scope.constant(0, scope.dtype(x.codes))
-        if len(op.kernel_shape) > 3 or not 0 < prod(op.kernel_shape) <= _WIDEST_POOL:
+        if not 1 <= len(op.kernel_shape) <= 3 or not 0 < prod(op.kernel_shape) <= _WIDEST_POOL:
             return None
         if not scope.has_dtype(zero, *BYTES) or scope.dtype(zero) != scope.dtype(x.codes):
             return None

@@ -11,7 +11,6 @@ import numpy as np
 
 from calrt_async.compiler import exact_formulas, formulas
 from calrt_async.compiler.internal_ops import Fused, PackedProduct
-from calrt_async.core import limits
 from calrt_async.core.dtypes import FLOAT32
 from calrt_async.core.open_sizes import nominal, same
 from calrt_async.core.tensors import Shape, TensorType
@@ -26,6 +25,7 @@ from calrt_async.planning.builder import Builder, Room
 from calrt_async.planning.lowering.copies import copy, dense
 from calrt_async.planning.lowering.lookup import Declared, Rearranged, Sums, lowers, try_kernels
 from calrt_async.planning.lowering.sweep import sweep
+from calrt_async.planning.shape_arithmetic import results_of
 from calrt_async.planning.strides import Order, View, coalesce, lengthen_rows
 
 _SHORTEST_ROW = 8
@@ -84,9 +84,7 @@ def fused(builder: Builder, op: Fused, inputs: Sequence[Any], room: Room | None 
     operands = [builder.placed(x) for x in inputs[op.arity :]]
     types: list[TensorType] = [*operands]
     if op.producer is not None:
-        op.producer.check(*inputs[: op.arity])
-        types.insert(op.at, op.producer.infer_types(*inputs[: op.arity])[0])
-        limits.check_size(types[op.at].shape, types[op.at].dtype.itemsize)
+        types.insert(op.at, results_of(op.producer, inputs[: op.arity], always=False)[0])
     for x, dtype in zip(types, op.dtypes, strict=True):
         if x.dtype != dtype:
             raise ModelError(f"an input is {x.dtype}, but the model declares {dtype}")
@@ -158,6 +156,8 @@ def evaluate(
 
 def _has_rows(x: Rearranged) -> bool:
     """Whether the result's fastest axis is a contiguous one of the source, and worth a vector."""
+    if not x.parts:
+        return False
     last = sum(map(len, x.parts[: x.order[-1] + 1])) - 1
     last -= same(x.source.shape[last], 1) and len(x.parts[x.order[-1]]) > 1
     size = x.source.shape[last]
