@@ -26,6 +26,10 @@ class Trial:
     device_share: float | None
     device_nodes: int
 
+    def uses_device(self, untuned: "Trial") -> bool:
+        """Activations alone do not count, if the device had products to begin with."""
+        return self.device_nodes > 0 and (self.device_share != 0 or not untuned.device_share)
+
     @property
     def merit(self) -> tuple[float, int, float]:
         return self.device_share or 0.0, -len(self.host_nodes), -self.error.severity
@@ -34,7 +38,7 @@ class Trial:
 @attrs.frozen(kw_only=True)
 class Tuning:
     met: bool
-    """It does not count to meet the limit by leaving the device nothing to run."""
+    """It does not count to meet the limit by leaving the device none of the work."""
     best: Trial
     """If the limit is not `met`, the closest that still uses the device."""
     trials: Sequence[Trial]
@@ -48,6 +52,8 @@ def tune(
     show(f"Running on {reference.device} and {subject.device}")
     expected, first = reference.run(), subject.run(given)
     untuned = _judge(given, first, expected)
+    if not untuned.device_nodes:
+        return Tuning(met=False, best=untuned, trials=[untuned], effects=[])
     if untuned.error.severity <= limit:
         return Tuning(met=True, best=untuned, trials=[untuned], effects=[])
 
@@ -64,7 +70,7 @@ def tune(
 
     if (layers := _search(effects, limit, attempt)) is not None:
         _trim(layers, limit, attempt)
-    usable = [trial for trial in trials.values() if trial.device_nodes] or [untuned]
+    usable = [trial for trial in trials.values() if trial.uses_device(untuned)]
     passed = [trial for trial in usable if trial.error.severity <= limit]
     closest = min(usable, key=lambda trial: trial.error.severity)
     best = max(passed, key=lambda trial: trial.merit, default=closest)

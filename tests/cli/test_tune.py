@@ -57,3 +57,18 @@ def test_compare_ranks_the_culprit_first(calrt, outlier):
     assert (found["ranking"][0]["nodes"], found["device_share"]) == ([CULPRIT], 1)
     text = calrt("compare", outlier[0], *ON_FPGA)
     assert text.index(CULPRIT) < text.index("built up")
+
+
+def test_a_device_that_runs_no_node_meets_no_limit(calrt, outlier):
+    finished = calrt.attempt("tune", outlier[0], *ON_FPGA, "--max-error", 5, "--host-node", "*")
+    assert (finished.status, finished.out) == (1, "")
+    assert "every node runs on the host" in finished.err
+
+
+def test_an_activation_alone_is_no_use_of_the_device(calrt, save_model):
+    text = "g (float[1,4,8,8] x) => (float[1,4,8,8] y) { a = Conv(x, w) y = Relu(a) }"
+    model = save_model(text, w=np.random.default_rng(0).normal(size=(4, 4, 1, 1)).astype("f4"))
+    finished = calrt.attempt("tune", model, "-d", "zynqmp", "--max-error", 1e-3, "--json")
+    found = json.loads(finished.out)
+    assert any(x["device_nodes"] and x["error"]["relative"] < 1e-3 for x in found["trials"])
+    assert (finished.status, found["met"], found["device_share"]) == (1, False, 1)

@@ -56,6 +56,11 @@ def command(
         terminal.print_json(heading | _document(tuning))
     else:
         _print_tuning(tuning, device, max_error)
+    if not tuning.best.device_nodes:
+        raise UnsupportedError(
+            f"every node runs on the host, so there is nothing to tune on {device}; "
+            f"`calrt inspect MODEL -d {device}` says why"
+        )
     if not tuning.met:
         raise UnsupportedError(
             f"an error of {max_error:g} cannot be met on {device}; the closest found that "
