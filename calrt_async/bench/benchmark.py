@@ -201,6 +201,8 @@ class Benchmark:
         # No rate can help a device that misses the limit on most requests when it is alone.
         hopeful = [x for x in trials if x.result.scenarios[0].latency.p50 <= limit]
         for number in range(1, rates.TRIALS + 1):
+            if not hopeful:
+                break
             stage = f"highest rate, trial {number} of {rates.TRIALS}"
             runs = await self._measure(stage, hopeful, lambda x: self._poisson(x, rate_of(x)))
             for contender, run in runs:

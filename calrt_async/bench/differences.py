@@ -8,6 +8,7 @@ import attrs
 
 from calrt_async.bench.intervals import Estimate, typical
 from calrt_async.bench.report import DeviceResult, Report, ScenarioName, ScenarioResult
+from calrt_async.bench.text import percent
 
 RATES = frozenset({"throughput", "token_rate"})
 """The figures of which more is better. The others are times."""
@@ -36,6 +37,8 @@ class Change:
     """The ratio of the times that the same work takes, with the host's part taken out."""
     host: float | None = None
     """The same ratio for the yardstick, where it was taken out."""
+    remark: str = ""
+    """What the figure cannot be judged without."""
 
 
 def slowdown_text(change: Change) -> str:
@@ -45,7 +48,7 @@ def slowdown_text(change: Change) -> str:
         text += f" ({interval.low - 1:+.0%} to {interval.high - 1:+.0%})"
     if change.host is not None:
         text += f", allowing for the host's {change.host - 1:+.0%}"
-    return text
+    return f"{text} ({change.remark})" if change.remark else text
 
 
 def ties(runs: Sequence[tuple[str, ScenarioResult]], figure: str) -> list[list[str]]:
@@ -91,7 +94,13 @@ def changes(before: DeviceResult, after: DeviceResult, *, same_host: bool) -> It
             before=old.modelled,
             after=new.modelled,
             slowdown=Estimate(new.modelled / old.modelled, 0.0),
+            remark=_shares_text(before.device_share, after.device_share),
         )
+
+
+def _shares_text(before: float | None, after: float | None) -> str:
+    old, new = ("unknown" if share is None else percent(share) for share in (before, after))
+    return f"{new} on device" + ("" if old == new else f", was {old}")
 
 
 def same_host(one: Report, other: Report) -> bool:

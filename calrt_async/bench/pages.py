@@ -168,7 +168,7 @@ def _change_cells(change: Change) -> Iterator[str]:
         f"{interval.low - 1:+.0%} to {interval.high - 1:+.0%}" if interval and has_width else ABSENT
     )
     yield ABSENT if change.host is None else f"{change.host - 1:+.0%}"
-    yield _verdict(change)
+    yield f"{_verdict(change)} ({change.remark})" if change.remark else _verdict(change)
 
 
 def _verdict(change: Change) -> str:

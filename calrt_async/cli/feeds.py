@@ -63,7 +63,9 @@ def prepare(
 def _files_in(source: Path) -> list[Path]:
     if not source.is_dir():
         return [source]
-    files = sorted(x for x in source.iterdir() if x.suffix.lower() in _SET_SUFFIXES)
+    # Hidden files are not requests: macOS leaves a "._a.npy" beside each file that it copies.
+    visible = (x for x in source.iterdir() if not x.name.startswith("."))
+    files = sorted(x for x in visible if x.suffix.lower() in _SET_SUFFIXES)
     if not files:
         raise InputError(f"{str(source)!r} holds no {', '.join(_SET_SUFFIXES)} file")
     return files
@@ -72,11 +74,12 @@ def _files_in(source: Path) -> list[Path]:
 def _read_set(files: Sequence[Path], graph: Graph, shared: Feed) -> dict[str, Feed]:
     """`shared` gives the inputs that are the same in every request."""
     declared = {info.name: info for info in graph.inputs}
-    varying = {name: info for name, info in declared.items() if name not in shared}
+    if shared and declared.keys() <= shared.keys():
+        raise InputError("--inputs and --input give every input, so the --input-set gives none")
     check = InputChecker(graph.inputs).check
     requests: dict[str, Feed] = {}
     for file in files:
-        for origin, feed in tensor_files.read_input_set(file, varying).items():
+        for origin, feed in tensor_files.read_input_set(file, declared, shared).items():
             try:
                 requests[origin] = dict(zip(declared, check({**shared, **feed}), strict=True))
             except InputError as error:

@@ -4,7 +4,7 @@ import contextlib
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,14 +35,19 @@ def read_inputs(path: Path, declared: Mapping[str, TensorInfo]) -> dict[str, Any
         return _as_inputs(_parse(path), declared)
 
 
-def read_input_set(path: Path, declared: Mapping[str, TensorInfo]) -> dict[str, dict[str, Any]]:
-    """A file's one request. For a model of one input, an .npz may hold a request in each array."""
+def read_input_set(
+    path: Path, declared: Mapping[str, TensorInfo], shared: Collection[str]
+) -> dict[str, dict[str, Any]]:
+    """A file's one request, less the `shared` inputs. If one is left, an .npz may hold many."""
+    own = {name: info for name, info in declared.items() if name not in shared}
     with _reading(path):
         content = _parse(path)
-        holds_many = path.suffix.lower() == ".npz" and len(declared) == 1 and len(content) > 1
-        if holds_many and declared.keys().isdisjoint(content):
-            return {f"{path}[{key}]": _as_inputs(x, declared) for key, x in content.items()}
-        return {str(path): _as_inputs(content, declared)}
+        if isinstance(content, dict) and (twice := [name for name in content if name in shared]):
+            raise InputError(f"it names {twice[:8]}, which --inputs or --input gives already")
+        holds_many = path.suffix.lower() == ".npz" and len(own) == 1 and len(content) > 1
+        if holds_many and own.keys().isdisjoint(content):
+            return {f"{path}[{key}]": _as_inputs(x, own) for key, x in content.items()}
+        return {str(path): _as_inputs(content, own)}
 
 
 def _as_inputs(content: Any, declared: Mapping[str, TensorInfo]) -> dict[str, Any]:

@@ -35,6 +35,7 @@ def two_convolutions(save_model):
         (["--vary", "pcie_sim.lanes=1,2", "-d", "xg"], "no device of that backend"),
         (["--host-node", "absent"], "no node matches"),
         (["--new-tokens", "4"], "generator"),
+        (["--input-set", "x.npy"], "give every input"),
     ],
 )
 def test_a_mistake_is_found_before_measuring(calrt, echo, flags, words):
@@ -64,6 +65,7 @@ def test_error_is_the_worst_of_a_set_and_the_gate_names_it(calrt, two_convolutio
     requests = {name: rng.normal(size=(1, 4, 5, 5)).astype("f4") for name in ("a", "b", "c")}
     np.savez("set.npz", **requests)
     Path("set").mkdir()
+    Path("set/._a.npy").write_bytes(b"\0\5\x16\7")
     errors = {}
     for name, x in requests.items():
         np.save(f"set/{name}.npy", x)
@@ -79,6 +81,22 @@ def test_error_is_the_worst_of_a_set_and_the_gate_names_it(calrt, two_convolutio
     finished = calrt.attempt(*bench, "set.npz", "--max-error", errors[worst] * 0.99)
     assert finished.status == 1
     assert f"on set.npz[{worst}] is over" in finished.err.splitlines()[-1]
+
+
+def test_an_input_is_either_shared_or_in_the_set(calrt, save_model):
+    model = save_model("g (float[1] a, float[1] b) => (float[1] y) { y = Add(a, b) }")
+    Path("both.json").write_text('{"a": [1], "b": [2]}')
+    refusal = calrt.refusal("bench", model, "--input-set", "both.json", "-i", "b=both.json")
+    assert "['b'], which --inputs or --input gives already" in refusal
+
+
+def test_a_change_in_modelled_time_comes_with_the_share_of_work(calrt, two_convolutions):
+    bench = ("bench", two_convolutions, *QUICK, "--shape", "1,4,3,3", "-d", "zynqmp")
+    calrt(*bench, "-o", "a.json")
+    gated = calrt.attempt(*bench, "--host-node", "a", "--baseline", "a.json", "-o", "b.json")
+    for text in (gated.out, calrt("report", "a.json", "b.json")):
+        (line,) = (x for x in text.splitlines() if "modelled time" in x)
+        assert "75.0% on device, was 100.0%" in line
 
 
 def test_the_share_of_work_is_counted_at_the_real_shapes(calrt, two_convolutions):
@@ -122,3 +140,10 @@ def test_a_generator_has_a_first_token_time_and_a_token_rate(calrt, tmp_path):
     assert 0 < single["first_token"] < single["latency"]["max"]
     assert single["token_rate"] > 3 / single["latency"]["max"]
     assert "not for a generator" in calrt.refusal("bench", "tiny", "--max-error", "1")
+
+
+def test_no_rate_is_tried_for_a_limit_that_one_request_misses(calrt, save_model):
+    finished = calrt.attempt(
+        "bench", save_model(NEGATE), *QUICK, "-d", "xg", "--rate-for-p99", 1e-6
+    )
+    assert finished.status == 0 and "trial 1" not in finished.err
