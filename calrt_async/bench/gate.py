@@ -6,7 +6,7 @@ import attrs
 
 from calrt_async.bench.differences import Change, changes, other_work, same_host, slowdown_text
 from calrt_async.bench.report import Check, DeviceResult, Report
-from calrt_async.bench.text import figure, milliseconds
+from calrt_async.bench.text import figure, milliseconds, percent
 
 DEFAULT_ALLOWANCE = 0.05
 EVERY_DEVICE = "all"
@@ -86,11 +86,17 @@ class Gate:
         measured = [x.slowdown.interval for x in found if x.figure != "modelled"]
         blind = all(x and x.high > _BLIND * (1 + self.allowance) for x in measured)
         yield from (self._regression(change, blind) for change in found)
+        yield from self._lost_work(before.device_share, result.device_share)
         old, new = before.scenario("concurrent"), result.scenario("concurrent")
         if old and new and old.concurrency != new.concurrency:
             yield False, f"the baseline's throughput is for --concurrency {old.concurrency}"
         elif not found:
             yield False, "the baseline has no figure to compare with"
+
+    def _lost_work(self, before: float | None, after: float | None) -> Iterator[tuple[bool, str]]:
+        """Work that moves to the host lowers the modelled time, and would pass as a gain."""
+        if before and after is not None and after < before * (1 - self.allowance) - _ROUNDING:
+            yield False, f"its share of the work fell from {percent(before)} to {percent(after)}"
 
     def _regression(self, change: Change, blind: bool) -> tuple[bool, str]:
         interval, most = change.slowdown.interval, 1 + self.allowance + _ROUNDING
@@ -111,10 +117,10 @@ def _error(result: DeviceResult, limit: float, reference: str | None) -> tuple[b
     if result.label == reference and not error.relative:
         return True, "it is the reference, so its error is 0"
     passed = error.relative <= limit
-    return (
-        passed,
-        f"error {error.relative:.3g}{where} is {'within' if passed else 'over'} {limit:g}",
-    )
+    text = f"error {error.relative:.3g}{where} is {'within' if passed else 'over'} {limit:g}"
+    if result.device_share is not None and result.device_share < 1:
+        text += f", with {percent(result.device_share)} of the work on the device"
+    return passed, text
 
 
 def _p99(result: DeviceResult, limit: float, at_rate: bool) -> tuple[bool, str]:

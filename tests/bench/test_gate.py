@@ -68,6 +68,22 @@ def test_modelled_time_is_held_to_the_allowance_exactly():
     assert "modelled time: +6%" in failures(modelled(1.06), baseline=modelled(1.0))
 
 
+def test_work_that_left_the_device_is_a_regression():
+    def sharing(share):
+        return measured(0, device_share=share)
+
+    assert "fell from 100% to 0.0%" in failures(sharing(0.0), baseline=sharing(1.0))
+    assert not failures(sharing(0.95), baseline=sharing(1.0))
+    assert not failures(sharing(1.0), baseline=sharing(0.5))
+    assert not failures(sharing(0.5), baseline=sharing(None))
+
+
+def test_an_error_comes_with_the_share_of_work_behind_it():
+    report = measured(0, variant="a=1", error=Deviation(relative=0.0), device_share=0.0)
+    (check,) = Gate(max_error=0.1).check(report)
+    assert check.text.endswith("with 0.0% of the work on the device")
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
