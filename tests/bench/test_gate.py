@@ -72,7 +72,7 @@ def test_work_that_left_the_device_is_a_regression():
     def sharing(share):
         return measured(0, device_share=share)
 
-    assert "fell from 100% to 0.0%" in failures(sharing(0.0), baseline=sharing(1.0))
+    assert "fell from 100.0% to 0.0%" in failures(sharing(0.0), baseline=sharing(1.0))
     assert not failures(sharing(0.95), baseline=sharing(1.0))
     assert not failures(sharing(1.0), baseline=sharing(0.5))
     assert not failures(sharing(0.5), baseline=sharing(None))
