@@ -3,6 +3,7 @@ from .api.calbin import Calbin as Calbin
 from .api.default_runtime import infer as infer
 from .api.default_runtime import infer_sync as infer_sync
 from .api.device import Device as Device
+from .api.embedder import Embedder as Embedder
 from .api.generator import Generator as Generator
 from .api.model import Model as Model
 from .api.model_info import ModelInfo as ModelInfo
@@ -37,6 +38,7 @@ from .scheduler.outputs import Outputs as Outputs
 from .scheduler.outputs import Timing as Timing
 from .scheduler.stats import Stats as Stats
 from .scheduler.tracing import Trace as Trace
+from .text.embedding import Embeddings as Embeddings
 from .text.pieces import Answer as Answer
 from .text.pieces import Piece as Piece
 from .text.stream import Stream as Stream

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.support.decoders import write_folder
+from tests.support.embedders import write_encoder_folder
 from tests.support.pages import ROOT, check_readme, code, run_page
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
@@ -13,6 +14,7 @@ PAGES = sorted((ROOT / "docs").glob("*.md"))
 @pytest.mark.parametrize("page", [page for page in PAGES if code(page)], ids=lambda page: page.name)
 def test_samples_run(page, tmp_path):
     write_folder(tmp_path / "chat-model")
+    write_encoder_folder(tmp_path / "embedding-model")
     run_page(page, tmp_path)
 
 

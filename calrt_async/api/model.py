@@ -167,8 +167,7 @@ class Model:
         if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable | AsyncIterable):
             raise InputError(f"map takes an iterable of requests, not {type(inputs).__name__}")
         if concurrency is None:
-            slots = sum(slots.count for slots in self._queue.pool)
-            concurrency = 2 * slots * (self._queue.batching.max_rows if self._queue.batching else 1)
+            concurrency = self._ample_concurrency
         start = partial(self._submit_item, finite_number("priority", priority))
         return map_in_order(start, inputs, whole_number("concurrency", concurrency))
 
@@ -245,6 +244,15 @@ class Model:
     @property
     def _deployments(self) -> list[Deployment]:
         return list(self._queue.pool.values())
+
+    @property
+    def _slots(self) -> int:
+        return sum(slots.count for slots in self._queue.pool)
+
+    @property
+    def _ample_concurrency(self) -> int:
+        """So many requests under way keep its devices busy."""
+        return 2 * self._slots * (self._queue.batching.max_rows if self._queue.batching else 1)
 
     def _stepper(self, state: Mapping[str, str] | None) -> Stepper:
         from calrt_async.scheduler.steps import Stepper

@@ -7,7 +7,7 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import TracebackType
@@ -27,6 +27,7 @@ from calrt_async.scheduler.supervisor import PATIENCE, Supervisor, when_dropped
 from calrt_async.scheduler.tracing import Trace
 
 if TYPE_CHECKING:
+    from calrt_async.api.embedder import Embedder
     from calrt_async.api.generator import Generator
     from calrt_async.api.model import Model
     from calrt_async.backend.types import DeviceInfo
@@ -64,6 +65,19 @@ class GeneratorArguments(TypedDict, total=False):
     device: DeviceChoice
     cache_bytes: int
     precision: Precision
+
+
+class EmbedderArguments(TypedDict, total=False):
+    """The options of `Runtime.load_embedder`, which describes them."""
+
+    file: str | os.PathLike[str] | None
+    pooling: str | Sequence[str] | None
+    normalize: bool | None
+    device: DeviceChoice
+    precision: Precision
+    queue_size: int
+    max_batch: int | None
+    max_wait: float
 
 
 class Runtime:
@@ -192,6 +206,33 @@ class Runtime:
         load = partial(self._load_generator, source, **options)
         return result_or_cancel(self._supervisor.start_load(load))
 
+    async def load_embedder(
+        self, source: str | os.PathLike[str], **options: Unpack[EmbedderArguments]
+    ) -> Embedder:
+        """Load a text encoder with its tokenizer and pooling, off the event loop.
+
+        Args:
+            source: A folder, or `hf://OWNER/REPO[@REVISION]`.
+            file: The model's path within it, if it holds several.
+            pooling: In place of what the folder says: "mean", "cls", "max", "lasttoken",
+                "weightedmean", "mean_sqrt_len_tokens", or a list of them to join.
+            normalize: Whether to scale each vector to length one, in place of what it says.
+            device: As for `load`.
+            precision: As for `load`.
+            queue_size: As for `load`. Each text is a request.
+            max_batch: The most texts in a batch; 16 by default. A model that cannot be batched
+                takes them singly.
+            max_wait: As for `load`, but 0 by default.
+        """
+        return await self._supervisor.start_load(partial(self._load_embedder, source, **options))
+
+    def load_embedder_sync(
+        self, source: str | os.PathLike[str], **options: Unpack[EmbedderArguments]
+    ) -> Embedder:
+        """Like `load_embedder`, but blocking."""
+        load = partial(self._load_embedder, source, **options)
+        return result_or_cancel(self._supervisor.start_load(load))
+
     def stats(self) -> Stats:
         """Counts, queue depth and latencies over all models."""
         return self._supervisor.stats()
@@ -292,6 +333,33 @@ class Runtime:
         generator = load_generator(source, file, cache_bytes, read, load)
         self._generators.add(weakref.ref(generator, self._generators.discard))
         return generator
+
+    @collecting_seldom()
+    def _load_embedder(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        file: str | os.PathLike[str] | None = None,
+        pooling: str | Sequence[str] | None = None,
+        normalize: bool | None = None,
+        device: DeviceChoice = None,
+        precision: Precision = "float32",
+        queue_size: int = 1024,
+        max_batch: int | None = None,
+        max_wait: float = 0.0,
+    ) -> Embedder:
+        from calrt_async.api.embedder import load_embedder
+
+        self._manager.catalog().select(device)  # A misspelt one should not cost a download.
+        read = partial(self._manager.read, expose=())
+        load = partial(
+            self._load,
+            device=device,
+            precision=precision_of(precision),
+            queue_size=queue_size,
+            max_wait=max_wait,
+        )
+        return load_embedder(source, file, pooling, normalize, max_batch, read, load)
 
     @collecting_seldom()
     def _load(

@@ -1,1 +1,1 @@
-"""Generating text: from a prompt to tokens, through steps of a decoder, and back to text."""
+"""Text models: from text to tokens, and through a decoder to text or an encoder to a vector."""

@@ -1,4 +1,4 @@
-"""A generator's folder, on disk or on the hub: which model it holds, and what its configs say."""
+"""A text model's folder, on disk or on the hub: which model it holds, and what its configs say."""
 
 import json
 import os
@@ -16,78 +16,74 @@ _DEPTH = 3
 _MOST_LISTED = 12
 
 
-class Folder:
-    """Making one fetches all that is needed from the hub, and no more.
+class Files:
+    """What a source holds. From the hub, a file is fetched when it is asked for.
 
     Each file is looked for beside the model, and then in the folders above it, up to the source.
     """
 
     def __init__(self, source: str | os.PathLike[str], file: str | os.PathLike[str] | None) -> None:
         if not isinstance(source, str | os.PathLike):
-            raise InputError(f"a generator is a folder or hf://OWNER/REPO, not {source!r:.80}")
+            raise InputError(f"a text model is a folder or hf://OWNER/REPO, not {source!r:.80}")
         self.label = repr(os.fspath(source))
-        self._fetch: Callable[[str], Path]
-        self._has: Callable[[str], bool]
+        self.fetch: Callable[[str], Path]
+        self.has: Callable[[str], bool]
         if is_hub_address(source):
             repository = Repository(str(source))
             self.name, names = repository.name, repository.files()
-            self._fetch, self._has = repository.fetch, names.__contains__
+            self.fetch, self.has = repository.fetch, names.__contains__
         else:
             root = _local_folder(source)
             self.name, names = root.resolve().name, [] if file else list(_files_under(root))
-            self._fetch, self._has = root.joinpath, lambda name: os.path.isfile(root / name)
+            self.fetch, self.has = root.joinpath, lambda name: os.path.isfile(root / name)
         self.file = self._only_model(names) if file is None else self._named_model(file)
         """The model's path within the folder."""
-        tokenizer = self._nearest("tokenizer.json")
-        if tokenizer is None:
-            raise ModelError(f"{self.label} has no tokenizer: it lacks a tokenizer.json")
-        self.tokenizer = tokenizer
-        self._configs = {name: _read_config(self._nearest(f"{name}.json")) for name in _CONFIGS}
-        self.context_length = self._read_context_length()
-        self.end_tokens = self._read_end_tokens()
-        self.chat_template = self._read_chat_template()
-        self.model = self._fetch(self.file)
-        self.root = self.model.parents[self.file.count("/")]
-        """Where the source is on this machine."""
+        self._configs: dict[str, dict[str, Any]] = {}
 
-    @property
-    def special_tokens(self) -> dict[str, str]:
-        """Such as `bos_token`, each with its text."""
-        tokens = {}
-        for config in ("special_tokens_map", "tokenizer_config"):
-            for key, value in self._configs[config].items():
-                text = value.get("content") if isinstance(value, dict) else value
-                if key.endswith("_token") and isinstance(text, str):
-                    tokens[key] = text
-        return tokens
-
-    @property
-    def tensor_names(self) -> dict[str, str]:
-        """What a GenAI config calls the graph's inputs and outputs, by their roles."""
-        sides = [
-            self._setting("genai_config", "model", "decoder", x) for x in ("inputs", "outputs")
-        ]
-        pairs = [pair for side in sides if isinstance(side, dict) for pair in side.items()]
-        return {role: name for role, name in pairs if isinstance(name, str)}
-
-    def _setting(self, *keys: str) -> Any:
-        return _look_up(self._configs, *keys)
-
-    def _nearest(self, name: str) -> Path | None:
+    def nearest(self, name: str) -> str | None:
+        """A file's path within the source, if it has one of that name."""
         places = (str(folder / name) for folder in PurePosixPath(self.file).parents)
-        return next((self._fetch(place) for place in places if self._has(place)), None)
+        return next(filter(self.has, places), None)
+
+    def config(self, stem: str) -> dict[str, Any]:
+        """What the nearest JSON file of that name holds. Without one, nothing."""
+        if stem not in self._configs:
+            place = self.nearest(f"{stem}.json")
+            self._configs[stem] = {} if place is None else read_config(self.fetch(place))
+        return self._configs[stem]
+
+    def setting(self, stem: str, *keys: str) -> Any:
+        return _look_up(self.config(stem), *keys)
+
+    def length(self, stem: str, *keys: str) -> int | None:
+        """A setting that limits the number of tokens, if it does."""
+        length = self.setting(stem, *keys)
+        if length is not None and type(length) not in (int, float):
+            raise ModelError(f"{self.label}: {keys[-1]} must be a number, not {length!r:.80}")
+        return int(length) if length is not None and 1 <= length < _NO_LIMIT else None
+
+    def positions(self) -> int | None:
+        """How many the model has, by its `config.json`."""
+        places = [(*part, key) for part in ((), ("text_config",)) for key in _CONTEXT_KEYS]
+        return next(filter(None, (self.length("config", *keys) for keys in places)), None)
+
+    def fetch_tokenizer(self) -> Path:
+        place = self.nearest("tokenizer.json")
+        if place is None:
+            raise ModelError(f"{self.label} has no tokenizer: it lacks a tokenizer.json")
+        return self.fetch(place)
 
     def _named_model(self, file: object) -> str:
         path = PureWindowsPath(file) if isinstance(file, str | os.PathLike) else None
         if path is None or path.anchor or ".." in path.parts:
             raise InputError(f"file must be a path inside the folder, not {file!r:.200}")
-        if not self._has(path.as_posix()):
+        if not self.has(path.as_posix()):
             raise ModelError(f"{self.label} has no file {path.as_posix()!r}")
         return path.as_posix()
 
     def _only_model(self, names: Collection[str]) -> str:
-        if self._has("genai_config.json"):
-            config = _read_config(self._fetch("genai_config.json"))
+        if self.has("genai_config.json"):
+            config = read_config(self.fetch("genai_config.json"))
             named = _look_up(config, "model", "decoder", "filename")
             if isinstance(named, str) and named in names:
                 return named
@@ -99,27 +95,51 @@ class Folder:
             raise InputError(f"{self.label} holds several models; choose a file among: {listed}")
         return models[0]
 
-    def _read_context_length(self) -> int | None:
-        for keys in [
-            ("genai_config", "model", "context_length"),
-            *(("config", key) for key in _CONTEXT_KEYS),
-            *(("config", "text_config", key) for key in _CONTEXT_KEYS),
-            ("tokenizer_config", "model_max_length"),
-        ]:
-            length = self._setting(*keys)
-            if length is not None and type(length) not in (int, float):
-                raise ModelError(f"{self.label}: {keys[-1]} must be a number, not {length!r:.80}")
-            if length is not None and 0 < length < _NO_LIMIT:
-                return int(length)
-        return None
+
+class Folder(Files):
+    """A generator's. Making one fetches all that is needed from the hub, and no more."""
+
+    def __init__(self, source: str | os.PathLike[str], file: str | os.PathLike[str] | None) -> None:
+        super().__init__(source, file)
+        self.tokenizer = self.fetch_tokenizer()
+        for stem in _CONFIGS:  # A damaged one should not cost the model's download.
+            self.config(stem)
+        self.context_length = (
+            self.length("genai_config", "model", "context_length")
+            or self.positions()
+            or self.length("tokenizer_config", "model_max_length")
+        )
+        self.end_tokens = self._read_end_tokens()
+        self.chat_template = self._read_chat_template()
+        self.model = self.fetch(self.file)
+        self.root = self.model.parents[self.file.count("/")]
+        """Where the source is on this machine."""
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """Such as `bos_token`, each with its text."""
+        tokens = {}
+        for config in ("special_tokens_map", "tokenizer_config"):
+            for key, value in self.config(config).items():
+                text = value.get("content") if isinstance(value, dict) else value
+                if key.endswith("_token") and isinstance(text, str):
+                    tokens[key] = text
+        return tokens
+
+    @property
+    def tensor_names(self) -> dict[str, str]:
+        """What a GenAI config calls the graph's inputs and outputs, by their roles."""
+        sides = [self.setting("genai_config", "model", "decoder", x) for x in ("inputs", "outputs")]
+        pairs = [pair for side in sides if isinstance(side, dict) for pair in side.items()]
+        return {role: name for role, name in pairs if isinstance(name, str)}
 
     def _read_end_tokens(self) -> set[int]:
         """Of all the configs, since a chat model often names the end of a turn in only one."""
         found = [
-            self._setting("genai_config", "model", "eos_token_id"),
-            self._setting("generation_config", "eos_token_id"),
-            self._setting("config", "eos_token_id"),
-            self._setting("config", "text_config", "eos_token_id"),
+            self.setting("genai_config", "model", "eos_token_id"),
+            self.setting("generation_config", "eos_token_id"),
+            self.setting("config", "eos_token_id"),
+            self.setting("config", "text_config", "eos_token_id"),
         ]
         ids = [x for each in found for x in (each if isinstance(each, list) else [each])]
         if wrong := [x for x in ids if x is not None and type(x) is not int]:
@@ -129,9 +149,9 @@ class Folder:
         return {x for x in ids if x is not None}
 
     def _read_chat_template(self) -> str | None:
-        if path := self._nearest("chat_template.jinja"):
-            return _read_text(path)
-        template = self._setting("tokenizer_config", "chat_template")
+        if place := self.nearest("chat_template.jinja"):
+            return _read_text(self.fetch(place))
+        template = self.setting("tokenizer_config", "chat_template")
         if isinstance(template, list):
             defaults = (each for each in template if _look_up(each, "name") == "default")
             template = _look_up(next(defaults, None), "template")
@@ -167,11 +187,15 @@ def _read_text(path: Path) -> str:
         raise ModelError(f"cannot read {str(path)!r}: {error}") from error
 
 
-def _read_config(path: Path | None) -> dict[str, Any]:
+def read_json(path: Path) -> Any:
     try:
-        config = {} if path is None else json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise ModelError(f"cannot read {str(path)!r} as JSON: {error}") from error
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    config = read_json(path)
     if not isinstance(config, dict):
         raise ModelError(f"{str(path)!r} does not hold a JSON object")
     return config

@@ -8,6 +8,9 @@ from typing import Any
 
 from calrt_async.errors import InputError, ModelError, UnsupportedError
 
+LONGEST_TOKEN = 256
+"""In characters. A text that cannot fit even in such tokens is not worth tokenizing."""
+
 _LONG_TEXT = 2048
 _REMEMBERED = 4096
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -24,7 +27,7 @@ def tokenizers_package() -> Any:
         import tokenizers
     except ImportError as error:
         raise UnsupportedError(
-            "generating text needs an extra: pip install 'calrt-async[text]'"
+            "a text model needs an extra: pip install 'calrt-async[text]'"
         ) from error
     return tokenizers
 
@@ -64,7 +67,7 @@ class Tokenizer:
             # Before version 1, only a batch lets go of the GIL.
             return self._tokenizer.encode_batch([text], add_special_tokens=framed)[0].ids
         except Exception as error:
-            raise InputError(f"the prompt cannot be tokenized: {error}") from error
+            raise InputError(f"the text cannot be tokenized: {error}") from error
 
     def is_silent(self, token: int) -> bool:
         """Whether decoding skips it: a special token, or an id that only pads the model's table."""

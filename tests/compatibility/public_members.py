@@ -17,6 +17,8 @@ MEMBERS = {
             reset_configuration simulator stats""",
         "DeviceInfo": """__init__ description memory_bytes name path precision priority simulated
             slots sram_bytes sram_mhz type""",
+        "Embedder": "closed dimensions embed embed_sync max_tokens name stats unload",
+        "Embeddings": "token_count vectors",
         "Future": "add_done_callback cancel cancelled done exception remove_done_callback result",
         "Generator": "closed context_length generate generate_sync name stats stream unload",
         "InputBuffer": f"csrs device in_flight release {_MAPPING}",
@@ -33,8 +35,9 @@ MEMBERS = {
         "Placement": "count crossings device_share for_shapes index",
         "PluginProblem": "plugin reason",
         "Quantization": "__init__ axis scale zero_point",
-        "Runtime": """__init__ aclose close closed device devices load load_generator
-            load_generator_sync load_sync operators plugin_problems stats threads trace""",
+        "Runtime": """__init__ aclose close closed device devices load load_embedder
+            load_embedder_sync load_generator load_generator_sync load_sync operators
+            plugin_problems stats threads trace""",
         "Session": "close closed infer infer_sync reset",
         "StaticInstance": "arena close inputs outputs run",
         "StaticModel": "__init__ arena_alignment arena_bytes bind close info new_arena parameters",
