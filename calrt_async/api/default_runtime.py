@@ -10,7 +10,8 @@ from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from calrt_async.api.runtime import Runtime
+from calrt_async.api.runtime import Runtime, thread_budget
+from calrt_async.errors import InputError
 
 if TYPE_CHECKING:
     from calrt_async.api.model import Model
@@ -40,8 +41,14 @@ def default_runtime() -> Runtime:
     return _shared.runtime()
 
 
+def set_default_threads(threads: int | None) -> None:
+    """Choose that runtime's budget before its first use. A forked child inherits the choice."""
+    _shared.set_threads(threads)
+
+
 class _SharedModels:
     def __init__(self) -> None:
+        self._threads: int | None = None
         self.forget()
 
     def forget(self) -> None:
@@ -52,8 +59,18 @@ class _SharedModels:
     def runtime(self) -> Runtime:
         with self._lock:
             if self._runtime is None:
-                self._runtime = Runtime()
+                self._runtime = Runtime(threads=self._threads)
             return self._runtime
+
+    def set_threads(self, threads: int | None) -> None:
+        budget = thread_budget(threads)
+        with self._lock:
+            if self._runtime is not None and self._runtime.threads != budget:
+                raise InputError(
+                    f"the shared runtime has started with {self._runtime.threads} threads; "
+                    "set their number before the first model is loaded"
+                )
+            self._threads = threads
 
     def model(self, source: Any, device: DeviceChoice) -> Future[Model]:
         """The one load of this model, which no single caller can cancel for the others."""

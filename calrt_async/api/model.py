@@ -268,9 +268,18 @@ class Model:
             self._steppers.setdefault(key, stepper)
         return self._steppers[key]
 
+    def _start(self, inputs: Any) -> Outputs | Future[Outputs]:
+        """`infer_sync` up to its wait, for a caller who lets other threads cancel the request."""
+        values = self._check(inputs)
+        outputs = self._dispatcher.run_brief(self._queue, values)
+        return self._submit_copy(values, 0) if outputs is None else outputs
+
     def _submit_item(self, priority: float, inputs: Any) -> Future[Outputs]:
-        # Copied even if the queue is full: a source may well fill the same array again.
-        job = Job(self._queue, snapshot(self._check(inputs)), priority)
+        return self._submit_copy(self._check(inputs), priority)
+
+    def _submit_copy(self, values: list[Any], priority: float) -> Future[Outputs]:
+        # Copied even if the queue is full: a caller may well fill the same array again.
+        job = Job(self._queue, snapshot(values), priority)
         job.inputs_stay = True
         return self._dispatcher.submit(job, wait=True)
 

@@ -80,6 +80,12 @@ class EmbedderArguments(TypedDict, total=False):
     max_wait: float
 
 
+def thread_budget(threads: int | None) -> int:
+    if threads is None:
+        return min(available_cpus(), MAX_THREADS)
+    return whole_number("threads", threads, most=MAX_THREADS)
+
+
 class Runtime:
     """Owns the threads, devices and models. Any thread and any event loop may use it.
 
@@ -103,9 +109,7 @@ class Runtime:
         operators: Iterable[type[Operator]] = (),
         entry_points: bool = True,
     ) -> None:
-        if threads is None:
-            threads = min(available_cpus(), MAX_THREADS)
-        self._threads = whole_number("threads", threads, most=MAX_THREADS)
+        self._threads = thread_budget(threads)
         if not isinstance(options, Mapping | None):
             raise InputError(f"options must map backend names to settings, not be {options!r}")
         self._manager = DeviceManager(

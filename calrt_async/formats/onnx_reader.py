@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import attrs
@@ -22,16 +23,24 @@ from calrt_async.formats.onnx_wire import without_large_tensors
 from calrt_async.formats.quantization import with_quantization
 
 
-def read_onnx(source: PathLike | bytes | onnx.ModelProto, *, implements: Implements) -> ModelSource:
+def read_onnx(
+    source: PathLike | bytes | onnx.ModelProto,
+    *,
+    implements: Implements,
+    edit: Callable[[onnx.ModelProto], None] | None = None,
+) -> ModelSource:
     """Read a model, expanding functions for the nodes that `implements` turns down.
 
     `implements` takes a domain, an operator's name and an opset. A node that is neither
     implemented nor a function stays as it is, for the backend to run or refuse.
+
+    `edit` may look at the parsed model and change it first. Large tensors may lack their data.
     """
+    read = partial(_read, implements=implements, edit=edit)
     if isinstance(source, onnx.ModelProto):
-        return _read(source, TensorReader(), implements, "", source.SerializeToString)
+        return read(source, TensorReader(), "", source.SerializeToString)
     if isinstance(source, bytes):
-        return _read(_parse(source), TensorReader(source), implements, "", lambda: source)
+        return read(_parse(source), TensorReader(source), "", lambda: source)
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             f"a model is given as a path, bytes or an onnx.ModelProto, not {type(source).__name__}"
@@ -40,7 +49,7 @@ def read_onnx(source: PathLike | bytes | onnx.ModelProto, *, implements: Impleme
     contents = map_file(path)
     try:
         tensors = TensorReader(contents, path)
-        return _read(_parse(contents), tensors, implements, path.stem, lambda: str(path))
+        return read(_parse(contents), tensors, path.stem, lambda: str(path))
     except ModelError as error:
         raise ModelError(f"{os.fspath(source)!r}: {error}") from error
 
@@ -84,14 +93,18 @@ def _parse(contents: Contents) -> onnx.ModelProto:
 def _read(
     model: onnx.ModelProto,
     tensors: TensorReader,
-    implements: Implements,
     name: str,
     original: Callable[[], bytes | str],
+    *,
+    implements: Implements,
+    edit: Callable[[onnx.ModelProto], None] | None,
 ) -> ModelSource:
     if not model.HasField("graph"):
         raise ModelError("empty, or not an ONNX model: it has no graph")
     if not model.graph.output:
         raise ModelError("the graph has no outputs")
+    if edit is not None:
+        edit(model)
     graph = with_quantization(GraphReader(model, tensors, implements).read())
     name, overridable = name or graph.name or "model", _overridable(model, graph)
     return ModelSource(name, graph, _metadata(model), original=original, overridable=overridable)

@@ -52,7 +52,7 @@ class Future(Generic[T]):
         self._done = False
         self._cancelled = False
         self._error: BaseException | None = None
-        self._listeners: list[tuple[object, Callable[[], None]]] = []
+        self._listeners: list[tuple[object, Callable[[], object]]] = []
         self._waiters: list[Waiter] = []
 
     def __await__(self) -> Generator[Any, Any, T]:
@@ -191,11 +191,16 @@ class Future(Generic[T]):
             raise self._error.with_traceback(self._traceback)
         return self._value
 
-    def _listen(self, key: object, notify: Callable[[], None]) -> bool:
+    def _listen(self, key: object, notify: Callable[[], object]) -> bool:
         with self._lock:
             if not self._done:
                 self._listeners.append((key, notify))
             return not self._done
+
+    def _when_done(self, action: Callable[[], object]) -> None:
+        """Like `add_done_callback`, but never by way of an event loop."""
+        if not self._listen(action, action):
+            action()
 
     def _forget(self, key: object) -> int:
         with self._lock:

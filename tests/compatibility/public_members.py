@@ -99,6 +99,35 @@ MEMBERS = {
             static_inputs""",
         "OperatorInfo": "custom domain max_inputs max_outputs min_inputs name since",
     },
+    "calrt_async.ort": {
+        "IOBinding": """__init__ bind_cpu_input bind_input bind_ortvalue_input bind_ortvalue_output
+            bind_output clear_binding_inputs clear_binding_outputs copy_outputs_to_cpu get_outputs
+            synchronize_inputs synchronize_outputs""",
+        "InferenceSession": """__init__ disable_fallback enable_fallback end_profiling get_inputs
+            get_modelmeta get_outputs get_overridable_initializers get_profiling_start_time_ns
+            get_provider_options get_providers get_session_options io_binding model run run_async
+            run_with_iobinding run_with_ort_values set_providers""",
+        "ModelMetadata": """custom_metadata_map description domain graph_description graph_name
+            producer_name version""",
+        "NodeArg": "name shape type",
+        "OrtValue": """data_ptr data_type device_name element_type from_dlpack has_value
+            is_sparse_tensor is_tensor is_tensor_sequence numpy ortvalue_from_numpy
+            ortvalue_from_numpy_with_onnx_type ortvalue_from_shape_and_type shape
+            tensor_size_in_bytes update_inplace""",
+        "RunOptions": """add_active_adapter add_run_config_entry get_run_config_entry
+            log_severity_level log_verbosity_level logid only_execute_path_to_fetches terminate""",
+        "SessionOptions": """add_external_initializers
+            add_external_initializers_from_files_in_memory add_free_dimension_override_by_denotation
+            add_free_dimension_override_by_name add_initializer add_provider
+            add_provider_for_devices add_session_config_entry clear_ep_context_data_read_func
+            enable_cpu_mem_arena enable_mem_pattern enable_mem_reuse enable_profiling execution_mode
+            execution_order get_session_config_entry graph_optimization_level has_providers
+            inter_op_num_threads intra_op_num_threads log_severity_level log_verbosity_level logid
+            optimized_model_filepath profile_file_prefix register_custom_ops_library
+            set_ep_context_data_read_func set_load_cancellation_flag set_provider_selection_policy
+            set_provider_selection_policy_delegate use_deterministic_compute
+            use_per_session_threads""",
+    },
     "calrt_xg": {
         "XgData": "__init__ array dimension dtype length raw_data shape size_in_bytes tokens",
         "XgGraph": "close execute get_output set_input",

@@ -29,6 +29,8 @@ RECORD = Path(__file__).with_name("public_api.json")
 MODULES = [
     "calrt_async",
     *(f"calrt_async.{name}" for name in ("backend", "kit", "onnx_backend", "operators", "serve")),
+    "calrt_async.ort",
+    "calrt_async.ort.capi.onnxruntime_pybind11_state",
     "calrt_xg",
     "calrt_zynqmp.driver",
 ]
