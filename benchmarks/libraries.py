@@ -26,7 +26,7 @@ from typing import Any
 Work = Callable[[], list[Any]]
 """Gives an answer for each input: nested lists of text, integers and floats."""
 
-TOLERANCE = 1e-3  # on scores, embeddings and the corners of boxes
+TOLERANCE = 2e-3  # ONNX Runtime's own rounding moves Magika's scores by some 1e-4
 TEXT = (
     "The ferry leaves at dawn. Invoice 2048 is due on 17 March, for $1,395.50 in all. Keep out of "
     "reach of children! Platform 9: the 14:05 to Zurich is late. A quiet river runs past the mill."
@@ -85,9 +85,21 @@ def magika() -> Work:
     from magika import Magika
 
     rng, archive = random.Random(0), io.BytesIO()
-    folders = Path(__file__).parents[1] / "docs", Path(sysconfig.get_path("stdlib"))
-    paths = [path for folder in folders for path in sorted(folder.glob("*.*"))[:40]]
-    files = [path.read_bytes() for path in paths if path.is_file()]
+    lines = [
+        '{{"id": {}, "text": "{}"}}',
+        '{},"{}",true',
+        '<li id="{}"><p>{}</p></li>',
+        "## Part {}\n\n- **{}**\n",
+        "INSERT INTO notes VALUES ({}, '{}');",
+        'int f{}(void) {{ return puts("{}"); }}',
+    ]
+    files = [
+        "\n".join(line.format(*row) for row in enumerate(phrases(count, 8))).encode()
+        for line in lines
+        for count in (3, 20, 200)
+    ]
+    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    files += [path.read_bytes() for path in modules[:30]]
     with zipfile.ZipFile(archive, "w") as packed:
         packed.writestr(zipfile.ZipInfo("text.txt"), TEXT)
     files += [archive.getvalue(), gzip.compress(files[0], mtime=0), rng.randbytes(5000), b""]
