@@ -104,5 +104,5 @@ class _Loop(AsyncIterator[Piece], Iterator[Piece]):
 
 def _cancel_when_dropped(reader: object, answer: Future[Answer]) -> None:
     finalizer = when_dropped(reader, answer.cancel)
-    if not answer._listen(None, finalizer.detach):  # type: ignore[arg-type]
+    if not answer._listen(None, finalizer.detach):
         finalizer.detach()
