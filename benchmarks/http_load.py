@@ -37,9 +37,9 @@ MOST_GROWTH = 0.03
 
 
 @contextlib.contextmanager
-def start_server(path: Path, threads: int) -> Iterator[tuple[psutil.Process, int]]:
+def start_server(path: Path, threads: int, *flags: str) -> Iterator[tuple[psutil.Process, int]]:
     command = [sys.executable, "-c", "from calrt_async.cli import main; main()", "serve", str(path)]
-    command += ["--port=0", f"--threads={threads}", f"--queue-size={QUEUE_SIZE}"]
+    command += ["--port=0", f"--threads={threads}", f"--queue-size={QUEUE_SIZE}", *flags]
     with psutil.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as server:

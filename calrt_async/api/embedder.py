@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,6 +48,7 @@ class Embedder:
         width = encoder.width or 0
         pooling = modules.after_export() if encoder.is_pooled else modules.after_tokens(width)
         self._model = model
+        self._unfinished: set[Future[Embeddings]] = set()
         self._pipeline = Pipeline(
             reader=reader,
             tokenizing=Chores("calrt-tokenize", _TOKENIZING_THREADS),
@@ -77,6 +79,16 @@ class Embedder:
     @property
     def closed(self) -> bool:
         return self._model.closed
+
+    @property
+    def ready(self) -> bool:
+        """Whether it is loaded, and has a device that is not lost."""
+        return self._model.ready
+
+    @property
+    def queue_full(self) -> bool:
+        """Whether `queue_size` calls wait behind the first. More may; this is for shedding load."""
+        return len(self._unfinished) > self._model._queue.capacity
 
     async def embed(self, texts: Texts, *, truncate: bool = False) -> Embeddings:
         """A vector for each text. Cancelling the call stops the work.
@@ -111,7 +123,10 @@ class Embedder:
         self._model._dispatcher.check_open(self._model._queue)
         if not isinstance(truncate, bool):
             raise InputError(f"truncate must be True or False, not {truncate!r:.80}")
-        return Embedding(self._pipeline, accept_texts(texts), truncate).start()
+        embedding = Embedding(self._pipeline, accept_texts(texts), truncate)
+        embedding.result._listen(None, partial(self._unfinished.discard, embedding.result))
+        self._unfinished.add(embedding.result)
+        return embedding.start()
 
 
 def load_embedder(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import itertools
 import os
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from calrt_async.core.arguments import whole_number
+from calrt_async.core.collector import return_freed_memory
 from calrt_async.core.graph import ModelSource
 from calrt_async.errors import ClosedError, InputError, UnsupportedError
 from calrt_async.scheduler.chores import Chores
@@ -49,6 +49,7 @@ class Generator:
         folder: Folder,
         tokenizer: Tokenizer,
         cache_bytes: int,
+        queue_size: int,
     ) -> None:
         try:
             stepper = model._stepper(signature.pairs)
@@ -57,6 +58,7 @@ class Generator:
                 f"{folder.file!r} takes no cache, as in `past_key_values.*`; export it with one"
             ) from error
         self._model = model
+        self._queue_size = queue_size
         self._scheduler = TokenScheduler(Decoder(stepper, signature), cache_bytes)
         self._tokenizer = tokenizer
         self._prompts = PromptReader(folder, tokenizer, signature.vocabulary)
@@ -82,6 +84,16 @@ class Generator:
     def closed(self) -> bool:
         return self._model.closed
 
+    @property
+    def ready(self) -> bool:
+        """Whether it is loaded, and has a device that is not lost."""
+        return self._model.ready
+
+    @property
+    def queue_full(self) -> bool:
+        """Whether `queue_size` answers wait to begin. More may; this is for shedding load."""
+        return self._waiting_and_running()[0] >= self._queue_size
+
     def stream(self, prompt: Prompt, **settings: Unpack[SettingArguments]) -> Stream:
         """Start an answer, and return the stream of its pieces.
 
@@ -95,6 +107,8 @@ class Generator:
                 or `seed` is given; then it is 1.
             top_k: Draw among so many of the likeliest tokens.
             top_p: Draw among the fewest whose probabilities add up to this.
+            presence_penalty: From -2 to 2. Taken off the logit of each token in the answer so far.
+            frequency_penalty: The same, for each time that the token has come.
             seed: Makes the draws repeatable.
             stop: Strings that end the answer, and are left out of it.
             ignore_eos: Go on past the model's end tokens.
@@ -134,6 +148,11 @@ class Generator:
 
     def __repr__(self) -> str:
         return repr(self._model).replace("Model", "Generator", 1)
+
+    def _waiting_and_running(self) -> tuple[int, int]:
+        unfinished = len(self._unfinished)
+        running = min(self._scheduler.running, unfinished)  # It hears of a cancellation later.
+        return unfinished - running, running
 
     def _end_answers(self) -> None:
         """For when the model has been closed, which streams without a step would not notice."""
@@ -186,10 +205,12 @@ def load_generator(
     source: str | os.PathLike[str],
     file: str | os.PathLike[str] | None,
     cache_bytes: Any,
+    queue_size: Any,
     read: Callable[[Path, str], ModelSource],
     load: Callable[[ModelSource], Model],
 ) -> Generator:
     cache_bytes = whole_number("cache_bytes", cache_bytes)
+    queue_size = whole_number("queue_size", queue_size)
     tokenizers_package()  # before any download
     folder = Folder(source, file)
     tokenizing = Chores("calrt-load").start(partial(Tokenizer, folder.tokenizer))
@@ -197,15 +218,9 @@ def load_generator(
     signature = Signature(decoder.graph, folder.tensor_names)
     model = load(with_last_logits(decoder, signature.logits))
     try:
-        return Generator(model, signature, folder, tokenizing.result(), cache_bytes)
+        return Generator(model, signature, folder, tokenizing.result(), cache_bytes, queue_size)
     except BaseException:
         model.unload()
         raise
     finally:
-        _return_freed_memory()
-
-
-def _return_freed_memory() -> None:
-    """Building a tokenizer leaves tens of MiB free in its thread's heap, where glibc keeps them."""
-    with contextlib.suppress(AttributeError, OSError, TypeError):  # on any other C library
-        ctypes.CDLL(None).malloc_trim(0)
+        return_freed_memory()  # Building a tokenizer leaves tens of MiB free in its thread's heap.

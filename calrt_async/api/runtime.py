@@ -64,6 +64,7 @@ class GeneratorArguments(TypedDict, total=False):
     file: str | os.PathLike[str] | None
     device: DeviceChoice
     cache_bytes: int
+    queue_size: int
     precision: Precision
 
 
@@ -200,6 +201,7 @@ class Runtime:
             device: As for `load`.
             precision: As for `load`.
             cache_bytes: The most memory for the caches of all streams; 4 GiB by default.
+            queue_size: How many answers wait before `queue_full` says so; 1,024 by default.
         """
         return await self._supervisor.start_load(partial(self._load_generator, source, **options))
 
@@ -327,6 +329,7 @@ class Runtime:
         file: str | os.PathLike[str] | None = None,
         device: DeviceChoice = None,
         cache_bytes: int = 4 << 30,
+        queue_size: int = 1024,
         precision: Precision = "float32",
     ) -> Generator:
         from calrt_async.api.generator import load_generator
@@ -334,7 +337,7 @@ class Runtime:
         self._manager.catalog().select(device)  # A misspelt one should not cost a download.
         read = partial(self._manager.read, expose=())
         load = partial(self._load, device=device, precision=precision_of(precision))
-        generator = load_generator(source, file, cache_bytes, read, load)
+        generator = load_generator(source, file, cache_bytes, queue_size, read, load)
         self._generators.add(weakref.ref(generator, self._generators.discard))
         return generator
 

@@ -21,11 +21,11 @@ def parse_settings(assignments: Sequence[str] | None) -> dict[str, dict[str, Any
             raise InputError(
                 f"--set takes BACKEND.KEY=VALUE, such as pcie_sim.count=2, not {assignment!r}"
             )
-        settings.setdefault(backend.lower(), {})[key] = _parse_value(value.strip())
+        settings.setdefault(backend.lower(), {})[key] = parse_value(value.strip())
     return settings
 
 
-def _parse_value(text: str) -> Any:
+def parse_value(text: str) -> Any:
     """JSON if it is, and otherwise a word."""
     if text.lower() in ("true", "false"):
         return text.lower() == "true"

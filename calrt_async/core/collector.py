@@ -1,6 +1,7 @@
-"""Spares a burst of long-lived objects the garbage collector's repeated visits."""
+"""Memory around a load: when garbage is collected, and when the system gets it back."""
 
 import contextlib
+import ctypes
 import gc
 from collections.abc import Iterator
 
@@ -23,3 +24,9 @@ def collecting_seldom() -> Iterator[None]:
     finally:
         if gc.get_threshold()[0] == _PATIENT_THRESHOLD:
             gc.set_threshold(usual)
+
+
+def return_freed_memory() -> None:
+    """glibc would keep what is free in the heaps of threads."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # on any other C library
+        ctypes.CDLL(None).malloc_trim(0)

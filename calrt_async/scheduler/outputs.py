@@ -23,7 +23,16 @@ class Timing:
 class Outputs(Mapping[str, Any]):
     """A request's outputs by name, in graph order. The arrays are the caller's to keep."""
 
-    __slots__ = ("_compute", "_modelled", "_queue", "_state", "_transfer", "_values", "device")
+    __slots__ = (
+        "_compute",
+        "_modelled",
+        "_queue",
+        "_sharers",
+        "_state",
+        "_transfer",
+        "_values",
+        "device",
+    )
 
     def __init__(
         self,
@@ -34,8 +43,10 @@ class Outputs(Mapping[str, Any]):
         compute: float,
         modelled: float | None,
         state: Any = None,
+        sharers: int = 1,
     ) -> None:
         self._values, self._state = values, state
+        self._sharers = sharers  # how many requests its run answered
         # A `Timing` is made only on demand, because most callers never look.
         self._queue = queue
         self._transfer = transfer

@@ -118,6 +118,7 @@ class Run:
             compute if compute > 0.0 else 0.0,
             request.modelled_time,
             job.hand_over() if type(job) is StepJob else None,
+            len(self.waiting),
         )
 
     def _run_jobs(self) -> Pausing[None]:

@@ -1,6 +1,7 @@
-"""Serve loaded models over HTTP with the Open Inference Protocol. Needs the `serve` extra.
+"""Serve loaded models over HTTP, with the Open Inference Protocol and OpenAI's API.
 
-`calrt_async.serve.ray` does the same on Ray Serve. The other modules here are internal.
+This needs the `serve` extra. `calrt_async.serve.ray` does the same on Ray Serve. The other
+modules here are internal.
 """
 
 from calrt_async.serve.app import create_app

@@ -49,7 +49,7 @@ class BodyReader:
             body = await self._receive(request)
             if encoding != "identity":
                 body = await anyio.to_thread.run_sync(self._inflate, body)
-                self._hold(request, len(body))
+                self.hold(request, len(body))
             yield body
         finally:
             self._budget.release(request)
@@ -59,7 +59,7 @@ class BodyReader:
         with anyio.move_on_after(budget.PATIENCE_SECONDS) as patience:
             async for chunk in request.stream():
                 size += len(chunk)
-                self._hold(request, size)
+                self.hold(request, size)
                 chunks.append(chunk)
                 # A body that holds next to nothing yet may come as slowly as it likes.
                 if size < budget.STEP_BYTES or size - renewed_at >= budget.STEP_BYTES:
@@ -82,7 +82,8 @@ class BodyReader:
             raise InputError("the compressed body is cut short")
         return inflated
 
-    def _hold(self, request: Request, size: int) -> None:
+    def hold(self, request: Request, size: int) -> None:
+        """Within `read`, count the body as being of this size."""
         self._check_size(size)
         self._budget.hold(request, size)
 

@@ -1,7 +1,7 @@
 """The limits of `calrt serve` on one connection, which an ASGI app cannot see or enforce.
 
 uvicorn has no setting for them: its only timeout ends with a request's first byte. Beyond asyncio's
-and httptools' callbacks, this relies on its `cycle`, `flow` and `on_response_complete`.
+and httptools' callbacks, this relies on its `cycle`, `flow`, `url` and `on_response_complete`.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from calrt_async.serve import budget
+from calrt_async.serve.failures import error_body
 
 MAX_HEADER_BYTES = 64 << 10
 # The parser cannot be stopped inside a piece, and a tiny request parses to 100 times its size.
@@ -27,6 +28,7 @@ class Connection(HttpToolsProtocol):
         super().__init__(*args, **kwargs)
         self._unanswered: collections.deque[RequestResponseCycle] = collections.deque()
         self._unparsed = memoryview(b"")
+        self.url = b""
         self._header_bytes = 0
         self._header_timer = _Patience()
         self._write_timer = _Patience()
@@ -126,7 +128,8 @@ class Connection(HttpToolsProtocol):
     def _refuse(self, status: HTTPStatus, message: str) -> None:
         if self.transport.is_closing():
             return
-        body = json.dumps({"error": message})
+        path = self._unanswered[0].scope["path"] if self._unanswered else self.url.decode("latin-1")
+        body = json.dumps(error_body(path, status, message))
         self.transport.write(
             f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\n"
             f"content-length: {len(body)}\r\nconnection: close\r\n\r\n{body}".encode()

@@ -12,19 +12,16 @@ from calrt_async.core.limits import MAX_RANK, check_size
 from calrt_async.core.tensors import TensorInfo
 from calrt_async.errors import InputError, ModelError, UnsupportedError
 from calrt_async.serve import maps, tensor_data
+from calrt_async.serve.documents import LONGEST_JSON_NUMBER, first_fault, json_object, read_json
 
 MODEL_VERSION = "1"
 """A name stands for one model, but clients often ask for a version all the same."""
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 
-MAX_JSON_STRUCTURES = 2_000_000
-"""Arrays, objects and members. Parsed, each can take thirty times the memory of its text."""
-
 # Ignoring these, as other unknown parameters are, would answer a question that was not asked.
 _UNSUPPORTED_PARAMETERS = ("classification", "shared_memory_region")
 _TENSOR_LIST = pydantic.Field(max_length=10_000, fail_fast=True)
-_LONGEST_JSON_NUMBER = len("-1.2345678901234567e-308,")
 
 
 class _Message(pydantic.BaseModel, strict=True):
@@ -114,13 +111,8 @@ def decode_request(
         raise InputError(
             f"{JSON_LENGTH_HEADER} is {json_length}, past the body's {len(body)} bytes"
         )
-    if sum(body.count(mark, 0, json_length) for mark in b"[{:") > MAX_JSON_STRUCTURES:
-        raise InputError(
-            f"the JSON has more than {MAX_JSON_STRUCTURES:,} arrays, objects and members; "
-            "send tensors flat, or as binary data"
-        )
     view = memoryview(body)
-    request = _parse(view[:json_length])
+    request = _parse(body, json_length)
     reply = _read_reply(request, [info.name for info in outputs])
     infinities = body.find(b"Infinity", 0, json_length) >= 0
     feed: dict[str, Any] = _read_inputs(request.inputs, view[json_length:], infinities)
@@ -128,7 +120,7 @@ def decode_request(
         # Parsed, 1e999 is the same as Infinity. With that word gone, only overflows are infinite.
         header = body[:json_length].replace(b"-Infinity", b"NaN").replace(b"Infinity", b"NaN")
         del request
-        inputs = _parse(memoryview(header)).inputs
+        inputs = _parse(header).inputs
         for tensor, name in zip(inputs, feed, strict=True):
             tensor.name = name
         _read_inputs(inputs, view[json_length:], infinities=False)
@@ -138,18 +130,13 @@ def decode_request(
     return feed, reply
 
 
-def _parse(header: memoryview) -> _Request:
-    try:
-        document = pydantic_core.from_json(str(header, "utf-8-sig"))
-    except ValueError as error:
-        raise InputError(f"the request is not valid JSON: {error}") from None
+def _parse(body: bytes, length: int | None = None) -> _Request:
+    document = read_json(body, length, "; send tensors flat, or as binary data")
     try:
         return _Request.model_validate(document)
     except pydantic.ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        place = ".".join(map(str, ("request", *first["loc"])))
-        problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
-        raise InputError(f"{place}: {problem}") from None
+        way, problem = first_fault(error)
+        raise InputError(f"{'.'.join(map(str, ('request', *way)))}: {problem}") from None
 
 
 def _read_reply(request: _Request, known: Sequence[str]) -> Reply:
@@ -211,7 +198,7 @@ def encoding_bytes(outputs: Mapping[str, Any], reply: Reply) -> int:
         if isinstance(array, np.ndarray):
             total += array.nbytes
             if name in reply.binary:
-                total += array.nbytes if reply.binary[name] else array.size * _LONGEST_JSON_NUMBER
+                total += array.nbytes if reply.binary[name] else array.size * LONGEST_JSON_NUMBER
         elif maps.are_maps(array):
             total += 2 * maps.text_bytes(array)
     return total
@@ -237,14 +224,9 @@ def encode_response(
             parameters = {"binary_data_size": len(blocks[-1])}
             tensors.append(pydantic_core.to_json(fields | {"parameters": parameters}))
         else:
-            tensors.append(_json_object(fields, b"data", tensor_data.to_json(array)))
+            tensors.append(json_object(fields, b"data", tensor_data.to_json(array)))
     envelope = {"model_name": model_name, "model_version": MODEL_VERSION}
     if reply.id is not None:
         envelope["id"] = reply.id
-    header = _json_object(envelope, b"outputs", b"[%b]" % b",".join(tensors))
+    header = json_object(envelope, b"outputs", b"[%b]" % b",".join(tensors))
     return b"".join([header, *blocks]), len(header) if blocks else None
-
-
-def _json_object(fields: Mapping[str, Any], last_key: bytes, last_value: bytes) -> bytes:
-    """`fields` as JSON, with one more member whose value is JSON already."""
-    return b'%b,"%b":%b}' % (pydantic_core.to_json(fields)[:-1], last_key, last_value)

@@ -7,12 +7,14 @@ from typing import Any
 from ray import serve
 from starlette.applications import Starlette
 
-from calrt_async import Runtime
+from calrt_async import Model, Runtime
 from calrt_async.errors import DeviceLostError, InputError
 from calrt_async.formats.hub import is_hub_address
 from calrt_async.serve.app import create_app
 from calrt_async.serve.bodies import MAX_BODY_BYTES
-from calrt_async.serve.loading import load_models
+from calrt_async.serve.loading import Loader
+from calrt_async.serve.reloading import open_catalog
+from calrt_async.serve.sources import split_name
 
 __all__ = ["create_deployment"]
 
@@ -26,13 +28,17 @@ def create_deployment(
     threads: int = 1,
     options: Mapping[str, Mapping[str, Any]] | None = None,
     load_options: Mapping[str, Any] | None = None,
+    model_options: Mapping[str, Mapping[str, Any]] | None = None,
+    reload: bool = False,
     max_body_bytes: int = MAX_BODY_BYTES,
     **deployment_options: Any,
 ) -> serve.Application:
-    """Make an application for `ray.serve.run` from ONNX or calbin files that every node can read.
+    """Make an application for `ray.serve.run` from files or folders that every node can read.
 
-    Each replica reserves `threads` CPUs, opens `Runtime(threads=threads, options=options)` and
-    loads every model with `device` and `load_options`. Further keywords, such as `num_replicas` or
+    They are given as to `calrt serve`, so a string may be `NAME=PATH`. Each replica reserves
+    `threads` CPUs, opens `Runtime(threads=threads, options=options)` and loads every model with
+    `device` and `load_options`, and then with what `model_options` has under its name. With
+    `reload`, it follows changes to the files. Further keywords, such as `num_replicas` or
     `autoscaling_config`, go to `ray.serve.deployment`.
     """
     if not paths:
@@ -40,12 +46,20 @@ def create_deployment(
     settings: dict[str, Any] = _DEPLOYMENT_DEFAULTS | deployment_options
     settings["ray_actor_options"] = {"num_cpus": threads, **settings.get("ray_actor_options", {})}
     return serve.deployment(**settings)(serve.ingress()(_Replica)).bind(
-        # A replica's working directory is not this process's.
-        [path if is_hub_address(path) else os.path.abspath(path) for path in paths],
+        [_from_anywhere(path) for path in paths],
         {"threads": threads, "options": options},
         {"device": device, **(load_options or {})},
         max_body_bytes,
+        model_options,
+        reload,
     )
+
+
+def _from_anywhere(given: str | os.PathLike[str]) -> str:
+    """A replica's working directory is not this process's."""
+    name, location = split_name(given)
+    location = location if is_hub_address(location) else os.path.abspath(location)
+    return location if name is None else f"{name}={location}"
 
 
 class _Replica:
@@ -55,9 +69,12 @@ class _Replica:
         runtime_options: Mapping[str, Any],
         load_options: Mapping[str, Any],
         max_body_bytes: int,
+        model_options: Mapping[str, Mapping[str, Any]] | None = None,
+        reload: bool = False,
     ) -> None:
         self._runtime = Runtime(**runtime_options)
-        self._models = load_models(self._runtime, paths, **load_options)
+        loader = Loader(self._runtime, paths, load_options, model_options)
+        self._models = open_catalog(loader, reload)
         self._max_body_bytes = max_body_bytes
 
     def __serve_build_asgi_app__(self) -> Starlette:
@@ -66,12 +83,14 @@ class _Replica:
     async def infer(
         self, inputs: Any, *, model: str | None = None, priority: int = 0
     ) -> dict[str, Any]:
-        """Run `model`, which may be left out if there is only one."""
-        if model is None and len(self._models) == 1:
-            (model,) = self._models
-        if model is None or model not in self._models:
-            raise InputError(f"`model` should be one of {list(self._models)}, not {model!r}")
-        return dict(await self._models[model].infer(inputs, priority=priority))
+        """Run `model`, which may be left out if only one takes tensors."""
+        names = [name for name, each in self._models.items() if isinstance(each, Model)]
+        if model is None and len(names) == 1:
+            (model,) = names
+        with self._models.using(model or "") as found:
+            if not isinstance(found, Model):
+                raise InputError(f"`model` should be one of {names}, not {model!r}")
+            return dict(await found.infer(inputs, priority=priority))
 
     async def check_health(self) -> None:
         """Ray replaces a replica that raises here."""

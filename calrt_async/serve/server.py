@@ -1,24 +1,20 @@
 """Running the app under uvicorn, as `calrt serve` does."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import signal
 import socket
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import uvicorn
 
 from calrt_async.errors import InputError
 from calrt_async.serve.app import create_app
 from calrt_async.serve.bodies import MAX_BODY_BYTES
+from calrt_async.serve.catalog import Served
 from calrt_async.serve.connection import Connection
-
-if TYPE_CHECKING:
-    from calrt_async import Model
 
 DRAIN_SECONDS = 25
 """Just under the 30 seconds after which Kubernetes kills a process that it asked to stop."""
@@ -26,7 +22,7 @@ _UNSENT_BYTES = 128 << 10
 
 
 class Server(uvicorn.Server):
-    def __init__(self, models: Mapping[str, Model], max_body_bytes: int = MAX_BODY_BYTES) -> None:
+    def __init__(self, models: Mapping[str, Served], max_body_bytes: int = MAX_BODY_BYTES) -> None:
         app = create_app(models, max_body_bytes=max_body_bytes)
         super().__init__(
             uvicorn.Config(
@@ -50,7 +46,7 @@ class Server(uvicorn.Server):
 
 
 def run_server(
-    models: Mapping[str, Model],
+    models: Mapping[str, Served],
     *,
     host: str = "127.0.0.1",
     port: int = 8000,

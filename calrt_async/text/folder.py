@@ -34,7 +34,7 @@ class Files:
             self.fetch, self.has = repository.fetch, names.__contains__
         else:
             root = _local_folder(source)
-            self.name, names = root.resolve().name, [] if file else list(_files_under(root))
+            self.name, names = root.resolve().name, [] if file else list(files_under(root))
             self.fetch, self.has = root.joinpath, lambda name: os.path.isfile(root / name)
         self.file = self._only_model(names) if file is None else self._named_model(file)
         """The model's path within the folder."""
@@ -166,7 +166,7 @@ def _local_folder(source: str | os.PathLike[str]) -> Path:
     raise ModelError(f"there is no folder {os.fspath(source)!r}")
 
 
-def _files_under(root: Path) -> Iterator[str]:
+def files_under(root: Path) -> Iterator[str]:
     for folder, subfolders, files in os.walk(root, followlinks=True):
         relative = Path(folder).relative_to(root)
         is_deepest = len(relative.parts) == _DEPTH

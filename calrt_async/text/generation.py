@@ -58,7 +58,8 @@ class Generation:
         return self.outbox is not None and self.outbox.full
 
     def extend(self, logits: np.ndarray) -> None:
-        token = self.settings.sampler.choose(logits)
+        token = self.settings.sampler.choose(self.settings.penalties.apply(logits))
+        self.settings.penalties.note(token)
         self.tokens.append(token)
         is_end, is_full = token in self._ends, len(self.tokens) >= self.longest
         text = self._transcript.add(None if is_end else token, last=is_end or is_full)

@@ -173,7 +173,7 @@ class Modules:
             raise self._unsupported(module, "it has no model.safetensors, and pickles are not read")
         path = self._files.fetch(place)
         try:
-            saved = safetensors.numpy.load_file(path)
+            saved = safetensors.numpy.load(path.read_bytes())  # A mapped file could shrink.
             weight = saved["linear.weight"].astype(np.float32, casting="same_kind")
             bias = saved["linear.bias"] if config.get("bias", True) else np.zeros(len(weight))
             bias = bias.astype(np.float32, casting="same_kind")

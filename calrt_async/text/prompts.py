@@ -19,6 +19,10 @@ _LONGEST_TOKEN = 256
 """In characters. A text that cannot fit even in such tokens is not worth tokenizing."""
 
 
+class PromptTooLong(InputError):
+    """It does not fit in the model's context."""
+
+
 @attrs.frozen
 class Chat:
     messages: list[dict[str, Any]]
@@ -57,7 +61,7 @@ class PromptReader:
         """This may take long."""
         text = self.render(prompt) if isinstance(prompt, Chat) else prompt
         if self._context_length and len(text) > self._context_length * _LONGEST_TOKEN:
-            raise InputError(
+            raise PromptTooLong(
                 f"the prompt has {len(text):,} characters, "
                 f"far past the model's context of {self._context_length:,} tokens"
             )
@@ -93,7 +97,7 @@ class PromptReader:
         if not length:
             raise InputError("the prompt is empty")
         if self._context_length and length >= self._context_length:
-            raise InputError(
+            raise PromptTooLong(
                 f"the prompt has {length:,} tokens, which leaves no room for an answer "
                 f"in the model's context of {self._context_length:,}"
             )

@@ -17,6 +17,24 @@ _COLDEST = 1e-6
 """Below this temperature, only near ties could go another way than the likeliest."""
 
 
+class Penalties:
+    """Lowers the logits of the tokens that an answer has used: once, and again for each use."""
+
+    def __init__(self, presence: float, frequency: float) -> None:
+        self._presence, self._frequency = presence, frequency
+        self._amounts: dict[int, float] = {}
+
+    def note(self, token: int) -> None:
+        if self._presence or self._frequency:
+            self._amounts[token] = self._amounts.get(token, self._presence) + self._frequency
+
+    def apply(self, logits: np.ndarray) -> np.ndarray:
+        if self._amounts:
+            logits = logits.astype(np.float32)
+            logits[[*self._amounts]] -= [*self._amounts.values()]
+        return logits
+
+
 class Sampler:
     def __init__(
         self, temperature: float, top_k: int | None, top_p: float, seed: int | None

@@ -53,6 +53,11 @@ class TokenScheduler:
         self._working = threading.Lock()
         self._chores = Chores("calrt-text", 1)
 
+    @property
+    def running(self) -> int:
+        """How many streams need no place in the queue, as they take steps or await their reader."""
+        return len(self._running) + len(self._paused)
+
     def add(self, generation: Generation) -> None:
         """It leaves again when its answer is settled, by whomever."""
         self._tell(self._enter, generation)

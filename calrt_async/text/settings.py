@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 
 from calrt_async.core.arguments import finite_number, real_number, whole_number
 from calrt_async.errors import InputError
-from calrt_async.text.sampling import Sampler
+from calrt_async.text.sampling import Penalties, Sampler
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -18,6 +18,8 @@ class SettingArguments(TypedDict, total=False):
     temperature: float | None
     top_k: int | None
     top_p: float | None
+    presence_penalty: float
+    frequency_penalty: float
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool
@@ -33,6 +35,8 @@ class Settings:
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        presence_penalty: float = 0,
+        frequency_penalty: float = 0,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
@@ -46,6 +50,10 @@ class Settings:
         self.max_tokens = None if max_tokens is None else whole_number("max_tokens", max_tokens)
         self.stops = _stop_strings(stop)
         self.ignore_eos = ignore_eos
+        self.penalties = Penalties(
+            real_number("presence_penalty", presence_penalty, least=-2, most=2),
+            real_number("frequency_penalty", frequency_penalty, least=-2, most=2),
+        )
         self.sampler = Sampler(
             finite_number("temperature", temperature, least=0),
             None if top_k is None else whole_number("top_k", top_k),

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import calrt_async as calrt
-from calrt_async.serve.loading import load_models
+from calrt_async.serve.loading import Loader
 from tests.support.models import parse_model
 
 COMMIT = "5" * 40
@@ -57,7 +57,7 @@ def test_an_address_goes_wherever_a_model_does(publish):
     calrt.Calbin.create(path.with_name("all.calbin"), [address]).close()
     address = "hf://owner/repo/onnx/all.calbin"
     with calrt.Calbin(address) as calbin, calrt.Runtime(threads=1) as runtime:
-        assert list(calbin) == list(load_models(runtime, [address])) == ["m"]
+        assert list(calbin) == list(Loader(runtime, [address]).load_all()) == ["m"]
         assert list(runtime.device().configure(address).result()) == ["m"]
 
 

@@ -4,6 +4,7 @@ from starlette.testclient import TestClient
 import calrt_async as calrt
 from calrt_async.serve import create_app
 from tests.serve import models
+from tests.support import decoders, embedders
 
 
 @pytest.fixture(scope="module")
@@ -19,3 +20,19 @@ def served():
 def client(served):
     with TestClient(create_app(served)) as client:
         yield client
+
+
+@pytest.fixture
+def runtime():
+    with calrt.Runtime(threads=1) as runtime:
+        yield runtime
+
+
+@pytest.fixture(scope="session")
+def chat_folder(tmp_path_factory):
+    return decoders.write_folder(tmp_path_factory.mktemp("text") / "tiny-1.5")
+
+
+@pytest.fixture(scope="session")
+def embed_folder(tmp_path_factory):
+    return embedders.write_encoder_folder(tmp_path_factory.mktemp("text") / "vectors")

@@ -82,3 +82,11 @@ def fill_request(n, binary=True):
 
 def count_request(n):
     return {"inputs": [tensor("n", [], "INT64", [n])]}
+
+
+def scaling(factor, width=3):
+    """Multiplies by `factor`, with weights that are mapped from a file if `width` is 512."""
+    return parse_model(
+        f"g (float[N,{width}] x) => (float[N,{width}] y) {{ y = MatMul(x, w) }}",
+        w=np.eye(width, dtype=np.float32) * factor,
+    )

@@ -9,8 +9,10 @@ import sys
 import time
 from pathlib import Path
 
+import httpx
 import numpy as np
 import onnx
+import openai
 import psutil
 import pytest
 import ray
@@ -23,6 +25,8 @@ from tritonclient.utils import InferenceServerException
 import calrt_async as calrt
 from calrt_async.serve.ray import _Replica, create_deployment
 from tests.serve import models
+from tests.serve.clients import metric, openai_client, wait_until
+from tests.support import decoders, embedders
 
 rng = np.random.default_rng(0)
 
@@ -62,6 +66,29 @@ def check_by_http(port):
             client.infer("linear", [tensor], outputs=[triton.InferRequestedOutput("z")])
 
 
+def check_text(port):
+    url = f"http://127.0.0.1:{port}/ml"
+    asked = {"model": "talk", "messages": [{"role": "user", "content": "ab"}], "seed": 0}
+    with openai_client(url) as client, httpx.Client(base_url=url, trust_env=False) as web:
+        assert [model.id for model in client.models.list()] == ["talk", "vectors"]
+        (embedding,) = client.embeddings.create(model="vectors", input="ab").data
+        np.testing.assert_allclose([embedding.embedding], embedders.expected_vectors(["ab"]), 1e-3)
+        whole = client.chat.completions.create(**asked, max_tokens=20)
+        chunks = client.chat.completions.create(**asked, max_tokens=20, stream=True)
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        assert text == whole.choices[0].message.content
+        with pytest.raises(openai.NotFoundError) as caught:
+            client.get("/nothing", cast_to=object)
+        assert caught.value.type == "invalid_request_error"
+
+        long = asked | {"n": 64, "stream": True, "extra_body": {"ignore_eos": True}}
+        with client.chat.completions.create(**long) as stream:
+            next(stream)
+        # Either replica may answer for the metrics. A stream that ran to its end would be a 200.
+        wait_until(lambda: metric(web, "calrt_requests_total", "talk", "499"))
+        wait_until(lambda: not any(metric(web, "calrt_running_requests", "talk") for _ in range(8)))
+
+
 def check_only_loopback_is_used():
     exposed = []
     for process in psutil.Process().children(recursive=True):
@@ -78,6 +105,7 @@ async def exercise(handle, port):
     check_only_loopback_is_used()
     await asyncio.gather(*(check_by_handle(handle) for _ in range(20)))
     check_by_http(port)
+    check_text(port)
     with pytest.raises(calrt.InputError, match="'x'"):
         await handle.infer.remote({"x": np.zeros((1, 4), np.float32)})
     with pytest.raises(calrt.InputError, match="'linear'"):
@@ -111,6 +139,9 @@ def main(folder):
     if not Path("~/ray_bootstrap_config.yaml").expanduser().exists():
         sys.exit("run this through test_ray.py, which keeps Ray off the network")
     onnx.save(models.linear(), folder / "linear.onnx")
+    for file in ("a.onnx", "b.onnx"):
+        decoders.write_folder(folder / "chat", file=file)
+    embedders.write_encoder_folder(folder / "vectors")
     asyncio.run(check_health_follows_the_device(folder / "linear.onnx"))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -126,7 +157,15 @@ def main(folder):
         check_only_loopback_is_used()
         serve.start(http_options={"host": "127.0.0.1", "port": port})
         os.chdir(folder)
-        application = create_deployment("linear.onnx", num_replicas=2, health_check_period_s=1)
+        application = create_deployment(
+            "linear.onnx",
+            "talk=chat",
+            "vectors",
+            model_options={"talk": {"file": "b.onnx"}},
+            reload=True,
+            num_replicas=2,
+            health_check_period_s=1,
+        )
         asyncio.run(exercise(serve.run(application, route_prefix="/ml"), port))
     finally:
         ray.shutdown()

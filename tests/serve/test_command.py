@@ -3,12 +3,8 @@
 import contextlib
 import http.client
 import json
-import re
 import signal
 import socket
-import subprocess
-import sys
-import time
 
 import httpx
 import numpy as np
@@ -16,37 +12,15 @@ import onnx
 import psutil
 import pytest
 import tritonclient.http as triton
-from prometheus_client.parser import text_string_to_metric_families
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
+from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
 import calrt_async as calrt
 from tests.serve import models
+from tests.serve.clients import HOST, calrt_serve, metric, triton_input, wait_until
 from tests.serve.models import WEIGHTS
 
-HOST = "127.0.0.1"
 QUEUE_SIZE = 2
 X = np.float32([[1, 2, 3], [4, 5, 6]])
-
-
-@contextlib.contextmanager
-def calrt_serve(*args):
-    command = [sys.executable, "-c", "from calrt_async.cli import main; main()", "serve"]
-    with subprocess.Popen(
-        [*command, *map(str, args), "--port", "0"],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as process:
-        try:
-            printed = ""
-            while not (match := re.search(rf"http://{HOST}:(\d+)", printed)):
-                line = process.stdout.readline()
-                assert line, f"the server ended early:\n{printed}"
-                printed += line
-            process.port = int(match[1])
-            yield process
-        finally:
-            process.kill()
 
 
 @pytest.fixture(scope="module")
@@ -78,24 +52,6 @@ def web(server):
         yield web
 
 
-def triton_input(array, name="x", binary=True):
-    tensor = triton.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype))
-    return tensor.set_data_from_numpy(array, binary_data=binary)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def metric(web, name, *labels):
-    families = text_string_to_metric_families(web.get("/metrics").text)
-    samples = {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
-    return samples.get((name, *labels), 0)
-
-
 def start_endless_request(server):
     connection = http.client.HTTPConnection(HOST, server.port)
     connection.request("POST", "/v2/models/count/infer", json.dumps(models.count_request(2**60)))
@@ -112,7 +68,12 @@ def test_health_and_metadata(client):
     assert client.get_server_metadata() == {
         "name": "calrt-async",
         "version": calrt.__version__,
-        "extensions": ["binary_tensor_data"],
+        "extensions": [
+            "binary_tensor_data",
+            "model_configuration",
+            "model_repository",
+            "statistics",
+        ],
     }
     assert client.get_model_metadata("linear") == {
         "name": "linear",

@@ -9,35 +9,29 @@ import pytest
 
 import calrt_async as calrt
 from calrt_async.serve import create_app
-from calrt_async.serve.loading import load_models
+from calrt_async.serve.loading import Loader
 from calrt_async.serve.server import run_server
 from tests.serve import models
 from tests.support.models import parse_model
-
-
-@pytest.fixture
-def runtime():
-    with calrt.Runtime(threads=1) as runtime:
-        yield runtime
 
 
 def test_two_models_of_one_name(runtime, tmp_path):
     onnx.save(models.linear(), tmp_path / "a.onnx")
     calrt.Calbin.create(tmp_path / "b.calbin", {"a": models.lookup()}).close()
     with pytest.raises(calrt.InputError, match=r"a\.onnx and .*b\.calbin would both be served"):
-        load_models(runtime, sorted(tmp_path.iterdir()))
+        Loader(runtime, sorted(tmp_path.iterdir())).load_all()
 
 
 def test_a_missing_file(runtime, tmp_path):
     with pytest.raises(calrt.ModelError, match=r"missing\.onnx"):
-        load_models(runtime, [tmp_path / "missing.onnx"])
+        Loader(runtime, [tmp_path / "missing.onnx"]).load_all()
 
 
 def test_a_model_that_the_protocol_cannot_carry(runtime, tmp_path):
     model = parse_model("g (float[2] x) => (seq(float[2]) y) { y = SequenceConstruct(x) }")
     onnx.save(model, tmp_path / "a.onnx")
     with pytest.raises(calrt.UnsupportedError, match="'a' cannot be served: 'y' is a sequence"):
-        load_models(runtime, [tmp_path / "a.onnx"])
+        Loader(runtime, [tmp_path / "a.onnx"]).load_all()
 
 
 def test_a_busy_port():

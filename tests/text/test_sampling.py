@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from calrt_async import ModelError
-from calrt_async.text.sampling import Sampler
+from calrt_async.text.sampling import Penalties, Sampler
 
 DRAWS = 2000
 
@@ -72,3 +72,11 @@ def test_extreme_settings_take_the_likeliest(settings):
 def test_a_logit_that_is_no_number_is_the_models_fault(bad):
     with pytest.raises(ModelError, match="logit"):
         Sampler(0, None, 1, None).choose(np.float32([1, bad, 2]))
+
+
+def test_penalties_follow_presence_and_frequency():
+    penalties, logits = Penalties(presence=0.5, frequency=0.25), np.ones(4, np.float16)
+    for token in (1, 3, 3):
+        penalties.note(token)
+    assert penalties.apply(logits).tolist() == [1, 0.25, 1, 0]
+    assert logits.tolist() == [1, 1, 1, 1]

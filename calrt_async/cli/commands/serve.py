@@ -2,7 +2,8 @@ from typing import Annotated
 
 import typer
 
-from calrt_async.cli import models, options, terminal
+from calrt_async.cli import options, terminal
+from calrt_async.cli.model_settings import parse_model_settings
 from calrt_async.cli.runtimes import open_runtime, resolve_devices
 from calrt_async.errors import UnsupportedError
 
@@ -10,7 +11,10 @@ from calrt_async.errors import UnsupportedError
 def command(
     sources: Annotated[
         list[str],
-        typer.Argument(metavar="MODEL...", help="ONNX files, calbins or hf:// addresses."),
+        typer.Argument(
+            metavar="[NAME=]MODEL...",
+            help="ONNX files, calbins, folders of text models, or hf:// addresses.",
+        ),
     ],
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[
@@ -32,8 +36,9 @@ def command(
         int | None, typer.Option(min=1, metavar="ROWS", help="Merge requests up to this size.")
     ] = None,
     max_wait_ms: Annotated[
-        float, typer.Option(min=0, metavar="MS", help="How long a batch may wait to fill.")
-    ] = 2.0,
+        float | None,
+        typer.Option(min=0, metavar="MS", help="How long a batch may wait to fill, if not 2."),
+    ] = None,
     max_body_mb: Annotated[
         int, typer.Option(min=1, metavar="MIB", help="Larger request bodies get 413.")
     ] = 64,
@@ -42,13 +47,29 @@ def command(
     precision: options.Precision = "float32",
     threads: options.Threads = None,
     settings: options.Settings = None,
+    file: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Which model of a folder or repository.")
+    ] = None,
+    model_settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--model-set",
+            metavar="NAME.KEY=VALUE",
+            help="One model's setting, such as digits.max-batch=16. Repeatable.",
+        ),
+    ] = None,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="Swap in a model when its files change.")
+    ] = False,
 ) -> None:
-    """Serve models over HTTP with the Open Inference Protocol, until SIGTERM or Ctrl-C.
+    """Serve models over HTTP, until SIGTERM or Ctrl-C.
 
-    An ONNX file is served under its stem, and each model of a calbin under its own name.
+    Files are served with the Open Inference Protocol, and folders with OpenAI's API. Without a
+    NAME, an ONNX file goes by its stem, a folder by its name, and a calbin's models by theirs.
     """
     try:
-        from calrt_async.serve.loading import load_models
+        from calrt_async.serve.loading import Loader
+        from calrt_async.serve.reloading import open_catalog
         from calrt_async.serve.server import run_server
     except ImportError as error:
         raise UnsupportedError(
@@ -56,20 +77,20 @@ def command(
         ) from error
 
     with open_runtime(threads, settings) as runtime:
-        pool = resolve_devices(runtime, device) if device else None
-        paths = [models.locate(source) for source in sources]
+        given = {
+            "device": resolve_devices(runtime, device) if device else None,
+            "queue_size": queue_size,
+            "max_batch": max_batch,
+            "max_wait": None if max_wait_ms is None else max_wait_ms / 1e3,
+            "strict": strict,
+            "host_nodes": host_nodes,
+            "precision": precision,
+            "file": file,
+        }
+        defaults = {key: value for key, value in given.items() if value is not None}
+        loader = Loader(runtime, sources, defaults, parse_model_settings(runtime, model_settings))
         with terminal.progress("Loading models"):
-            loaded = load_models(
-                runtime,
-                paths,
-                device=pool,
-                queue_size=queue_size,
-                max_batch=max_batch,
-                max_wait=max_wait_ms / 1e3,
-                strict=strict,
-                host_nodes=host_nodes or (),
-                precision=precision,
-            )
+            loaded = open_catalog(loader, reload, terminal.note)
         run_server(
             loaded,
             host=host,
