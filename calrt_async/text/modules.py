@@ -6,9 +6,9 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 import attrs
-import ml_dtypes  # noqa: F401  # gives numpy the bfloat16 that weights may be saved in
+import ml_dtypes
 import numpy as np
-import safetensors.numpy
+import safetensors
 
 from calrt_async.errors import InputError, ModelError, UnsupportedError
 from calrt_async.text.encoder import POOLED
@@ -16,6 +16,7 @@ from calrt_async.text.folder import Files, read_config, read_json
 from calrt_async.text.pooling import MODES, Dense, Layer, Pooling, modes_in, unit_length
 
 _MOST_MODULES = 32
+_FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 # The older form has a flag for each mode. They are joined in this order.
 _FLAGS = {
     "pooling_mode_cls_token": "cls",
@@ -173,10 +174,13 @@ class Modules:
             raise self._unsupported(module, "it has no model.safetensors, and pickles are not read")
         path = self._files.fetch(place)
         try:
-            saved = safetensors.numpy.load(path.read_bytes())  # A mapped file could shrink.
-            weight = saved["linear.weight"].astype(np.float32, casting="same_kind")
-            bias = saved["linear.bias"] if config.get("bias", True) else np.zeros(len(weight))
-            bias = bias.astype(np.float32, casting="same_kind")
+            # Not `load_file`, whose mapping would end the process if the file shrank meanwhile.
+            saved = dict(safetensors.deserialize(path.read_bytes()))
+            weight = _as_float32(saved["linear.weight"])
+            has_bias = config.get("bias", True)
+            bias = (
+                _as_float32(saved["linear.bias"]) if has_bias else np.zeros(len(weight), np.float32)
+            )
         except Exception as error:
             raise ModelError(f"{str(path)!r} holds no usable linear layer: {error!r}") from error
         if bias.ndim != 1 or not bias.size or weight.shape != (len(bias), width):
@@ -190,3 +194,8 @@ class Modules:
         return UnsupportedError(
             f"{self._files.label}: cannot run the module in {str(module.folder)!r}: {reason}"
         )
+
+
+def _as_float32(saved: dict[str, Any]) -> np.ndarray:
+    values = np.frombuffer(saved["data"], _FLOATS[saved["dtype"]])
+    return values.reshape(saved["shape"]).astype(np.float32)
