@@ -137,7 +137,10 @@ class Loader:
 
     def _load_file(self, entry: _Entry) -> Model:
         options = self._options(entry, "a model of tensors")
-        options["name"] = entry.member
+        if options.setdefault("name", entry.member) != entry.member:
+            raise InputError(
+                f"the setting 'name' is for one calbin as NAME=PATH, not {entry.name!r}"
+            )
         options.setdefault("host_nodes", self._host_nodes.get(entry.name, ()))
         try:
             return self.runtime._load(entry.path, **options)

@@ -17,10 +17,12 @@ MEMBERS = {
             reset_configuration simulator stats""",
         "DeviceInfo": """__init__ description memory_bytes name path precision priority simulated
             slots sram_bytes sram_mhz type""",
-        "Embedder": "closed dimensions embed embed_sync max_tokens name stats unload",
+        "Embedder": """closed dimensions embed embed_sync max_tokens name queue_full ready stats
+            unload""",
         "Embeddings": "token_count vectors",
         "Future": "add_done_callback cancel cancelled done exception remove_done_callback result",
-        "Generator": "closed context_length generate generate_sync name stats stream unload",
+        "Generator": """closed context_length generate generate_sync name queue_full ready stats
+            stream unload""",
         "InputBuffer": f"csrs device in_flight release {_MAPPING}",
         "MemoryUsage": "__init__ peak used",
         "Model": """closed devices infer infer_buffers infer_buffers_sync infer_sync info

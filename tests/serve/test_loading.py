@@ -79,6 +79,7 @@ def test_folders_take_the_settings_that_apply_to_them(load, embed_folder, tmp_pa
         ("linear.onnx", "linear.host-node=nothing", "no node matches 'nothing'"),
         ("x=two.calbin", "x.strict=true", r"holds the models \['a', 'b'\]"),
         ("a/b=linear.onnx", "a/b.strict=true", "cannot be part of a URL"),
+        ("two.calbin", "a.name=b", "for one calbin as NAME=PATH"),
         ("=linear.onnx", "x.strict=true", "NAME=PATH"),
     ],
 )
@@ -87,12 +88,14 @@ def test_mistakes_name_their_cause(load, sources, setting, cause):
         load(sources, setting)
 
 
+WORDS = st.text(st.characters(min_codepoint=1), max_size=4)  # No argument holds a NUL.
+
+
 @hypothesis.settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @hypothesis.given(
-    name=st.text(max_size=4),
+    name=WORDS,
     key=st.sampled_from(["max-batch", "max-wait-ms", "cache-mb", "strict", "precision", "", "."]),
-    value=st.text(max_size=4)
-    | st.sampled_from(["1", "1e999", "nan", "-1", "9" * 5000, "[" * 5000]),
+    value=WORDS | st.sampled_from(["1", "1e999", "nan", "-1", "9" * 5000, "[" * 5000]),
 )
 def test_fuzzed_arguments_are_read_or_refused(name, key, value):
     text = f"{name}.{key}={value}"

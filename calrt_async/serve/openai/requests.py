@@ -30,7 +30,11 @@ class _Object(pydantic.BaseModel, strict=True, extra="forbid", allow_inf_nan=Fal
     def _without_inert_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {key: value for key, value in given.items() if not cls._is_inert(key, value)}
+        fields = {key: value for key, value in given.items() if not cls._is_inert(key, value)}
+        known = cls.model_fields
+        for key in [key for key in fields if key not in known][1:]:
+            del fields[key]  # One is enough for a refusal, and pydantic would describe them all.
+        return fields
 
     @classmethod
     def _is_inert(cls, key: str, value: Any) -> bool:
