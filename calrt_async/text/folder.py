@@ -1,6 +1,7 @@
 """A text model's folder, on disk or on the hub: which model it holds, and what its configs say."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -58,7 +59,8 @@ class Files:
     def length(self, stem: str, *keys: str) -> int | None:
         """A setting that limits the number of tokens, if it does."""
         length = self.setting(stem, *keys)
-        if length is not None and type(length) not in (int, float):
+        is_number = type(length) is int or (type(length) is float and not math.isnan(length))
+        if length is not None and not is_number:
             raise ModelError(f"{self.label}: {keys[-1]} must be a number, not {length!r:.80}")
         return int(length) if length is not None and 1 <= length < _NO_LIMIT else None
 

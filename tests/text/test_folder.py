@@ -71,6 +71,7 @@ def test_the_context_and_the_end_tokens(tmp_path, configs, context, ends):
         ("config.json", b"{,", "config.json' as JSON"),
         ("config.json", b"[]", "JSON object"),
         ("config.json", b'{"max_position_embeddings": "9"}', "max_position_embeddings"),
+        ("config.json", b'{"max_position_embeddings": NaN}', "max_position_embeddings"),
         ("generation_config.json", b'{"eos_token_id": "2"}', "eos_token_id"),
         ("chat_template.jinja", b"\xff", "chat_template.jinja"),
     ],
