@@ -17,6 +17,8 @@ from calrt_async.errors import InputError
 
 FORMAT: Final = "calrt-bench"
 VERSION: Final = 1
+_LARGEST_FIGURE = 1e50
+_DEEPEST_SETTING = 32
 
 ScenarioName = Literal["single", "concurrent", "poisson"]
 
@@ -213,7 +215,7 @@ def read_report(path: Path) -> Report:
     """Open a report of this or any earlier release. Fields from later ones are ignored."""
     where = repr(str(path))
     try:
-        document = json.loads(path.read_bytes(), parse_constant=_finite)
+        document = json.loads(path.read_bytes(), parse_constant=_finite, parse_float=_finite)
     except OSError as error:
         raise InputError(f"cannot read {where}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
@@ -225,12 +227,47 @@ def read_report(path: Path) -> Report:
             f"{where} has format version {document.get('version')!r}, and this release reads "
             f"version {VERSION}; upgrade calrt-async"
         )
-    converter = cattrs.Converter()
-    converter.register_structure_hook(float, lambda value, _: _finite(value))
     try:
-        return converter.structure(document, Report)
+        return _converter().structure(document, Report)
     except cattrs.BaseValidationError as error:
         raise InputError(f"{where} is damaged: {cattrs.transform_error(error)[0]}") from error
+
+
+def _converter() -> cattrs.Converter:
+    """cattrs would otherwise read `"false"` as true, and `null` as the text "None"."""
+    exact = cattrs.Converter()
+    for kind in (str, bool, int, float):
+        exact.register_structure_hook(kind, _of_kind)
+    converter = exact.copy()
+    # An error may be of any size. Other figures are multiplied and divided, and must not overflow.
+    converter.register_structure_hook(Deviation, exact.get_structure_hook(Deviation))
+    for kind in (int, float):
+        converter.register_structure_hook(kind, _moderate)
+    converter.register_structure_hook(Any, lambda value, _: _shallow(value, _DEEPEST_SETTING))
+    return converter
+
+
+def _of_kind(value: Any, kind: type) -> Any:
+    is_number = kind in (int, float) and type(value) in (int, float)
+    if not (type(value) is kind or (is_number and kind(value) == value)):
+        raise TypeError(value)
+    return kind(value)
+
+
+def _moderate(value: Any, kind: type) -> Any:
+    number = _of_kind(value, kind)
+    if number and not 1 / _LARGEST_FIGURE <= abs(number) <= _LARGEST_FIGURE:
+        raise ValueError(number)
+    return number
+
+
+def _shallow(value: Any, levels: int) -> Any:
+    if isinstance(value, dict | list):
+        if not levels:
+            raise ValueError("nested too deeply")
+        for item in value.values() if isinstance(value, dict) else value:
+            _shallow(item, levels - 1)
+    return value
 
 
 def _finite(value: Any) -> float:

@@ -72,11 +72,26 @@ def test_fields_of_later_releases_are_ignored(tmp_path):
         ({"duration": "long"}, "damaged.*duration"),
         ({"duration": "nan"}, "damaged.*duration"),
         ({"duration": float("nan")}, "not a finite number"),
+        ({"duration": 1e308}, "damaged.*duration"),
+        ({"input_count": 10**400}, "damaged.*input_count"),
+        ({"input_count": 1.5}, "damaged.*input_count"),
+        ({"model": None}, "damaged.*model"),
+        ({"gate": [{"device": "xg:0", "passed": "false", "text": ""}]}, "damaged.*passed"),
+        ({"settings": {"a": {"b": json.loads("[" * 99 + "]" * 99)}}}, "damaged.*settings"),
     ],
 )
 def test_a_file_that_is_no_report_is_refused(tmp_path, changes, words):
     with pytest.raises(InputError, match=words):
         read_report(edited(tmp_path, **changes))
+
+
+def test_only_an_error_may_be_of_any_size(tmp_path):
+    result = {"device": "xg:0", "simulated": False, "precision": "", "error": {"relative": 1e300}}
+    path = edited(tmp_path, results=[result], settings={"a": {"b": 1e300}})
+    assert read_report(path).results[0].error.relative == 1e300
+    path.write_text(path.read_text().replace('"b": 1e+300', '"b": 1e999'))
+    with pytest.raises(InputError, match="not a finite number"):
+        read_report(path)
 
 
 def test_html_is_self_contained_and_its_bars_are_to_scale():
