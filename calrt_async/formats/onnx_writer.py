@@ -80,8 +80,8 @@ def _write_model(graph: Graph) -> onnx.ModelProto:
         if not _suits_any_opset(node):
             opsets[node.domain] = max(opsets[node.domain], node.opset)
     opsets[""] = opsets[""] or 21
-    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     try:
+        imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
         needed = helper.find_min_ir_version_for(imports, ignore_unknown=True)
         model = onnx.ModelProto(ir_version=max(needed, _OLDEST_IR_VERSION), opset_import=imports)
         _write_graph(graph, model.graph, opsets, {}, nested=False)

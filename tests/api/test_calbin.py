@@ -5,11 +5,13 @@ import sys
 import zipfile
 from pathlib import Path
 
+import attrs
 import numpy as np
 import onnx
 import pytest
 
 import calrt_async as calrt
+from calrt_async.formats.onnx_writer import write_onnx
 from tests.support.models import node_model, parse_model, run_onnxruntime
 from tests.support.sample_models import SAMPLES, control_flow, convolution, ramp, sample_feed
 
@@ -158,6 +160,14 @@ def test_a_refused_calbin_leaves_the_old_file(tmp_path, monkeypatch, models, csr
     with pytest.raises(error, match=message):
         calrt.Calbin.create("out.calbin", models, csrs=csrs)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"out.calbin": b"old"}
+
+
+@pytest.mark.parametrize("field", ["name", "domain"])
+def test_half_a_character_is_refused_where_onnx_is_rebuilt(field):
+    graph = calrt.Calbin(VERSION_1).read("quantized").graph
+    node = attrs.evolve(graph.nodes[0], **{field: "\ud800"})
+    with pytest.raises(calrt.ModelError, match="cannot be written as ONNX"):
+        write_onnx(attrs.evolve(graph, nodes=(node,)))
 
 
 def test_names_stay_text_when_printed(tmp_path):
