@@ -53,23 +53,26 @@ def run_cases(attempt, stop, seconds, counts, report):
 
 
 def main():
+    os.environ["CALRT_MAX_BYTES"] = str(TENSOR_BYTES)  # read when the package is imported
+    from tests.fuzz.targets import TARGETS
+
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("target", choices=["onnx_reader", "calbin", "xgdb", "engine"], nargs="+")
+    parser.add_argument("target", choices=TARGETS, nargs="+")
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--cases", type=int, default=1000)
     parser.add_argument("--seconds", type=float, default=60, help="of CPU time for one case")
     parser.add_argument("--wide", action="store_true", help="more seeds, and further on")
     parser.add_argument("--keep", type=Path, help="a folder for the files of the findings")
     args = parser.parse_args()
-    os.environ["CALRT_MAX_BYTES"] = str(TENSOR_BYTES)  # read when the package is imported
-    with tempfile.TemporaryDirectory() as folder:
-        return int(sum(fuzz(target, Path(folder), args) for target in args.target) > 0)
+    faults = 0
+    for target in args.target:
+        with tempfile.TemporaryDirectory() as folder:
+            faults += fuzz(target, TARGETS[target], Path(folder), args)
+    return int(faults > 0)
 
 
-def fuzz(target, folder, args):
-    from tests.fuzz.targets import TARGETS
-
-    attempt, stop = TARGETS[target](folder, wide=args.wide), args.first + args.cases
+def fuzz(target, prepare, folder, args):
+    attempt, stop = prepare(folder, wide=args.wide), args.first + args.cases
     counts = Array("q", [args.first, 0, 0, 0], lock=False)
 
     def report(fault):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import math
 
 import numpy as np
@@ -12,6 +13,7 @@ INTEGERS = [0, 0, 1, 1, -1, -1, 2, -2, 3, 4, 5, 7, -5, 33, 1000, 2**31, -(2**31)
 INTEGERS += [2**63 - 1, -(2**63)]
 FLOATS = [0.0, -1.0, 0.5, 1e-30, 1e30, math.inf, -math.inf, math.nan]
 JSON_VALUES = [*INTEGERS, 2**80, 1.5, None, True, "", "x", "float32", "string", [], [[]], {}]
+JSON_VALUES += [10**400, 1e308, 5e-324, -0.5, math.inf, "\ud800", "\0", "../x", "x" * 5000]
 
 
 def mutate_bytes(data, rng):
@@ -34,17 +36,24 @@ def mutate_bytes(data, rng):
     return bytes(data)
 
 
-def mutate_json(document, rng):
-    places = list(_places(document))
-    parent, key = rng.choice(places)
-    other_parent, other_key = rng.choice(places)
-    match rng.randrange(4):
-        case 0:
-            del parent[key]
-        case 1:
-            parent[key] = copy.deepcopy(other_parent[other_key])
-        case _:
-            parent[key] = copy.deepcopy(rng.choice(JSON_VALUES))
+def damaged_json(document, rng):
+    """As text. Each key is as likely to be hit as another, however long the tables under it."""
+    root = [document]
+    for _ in range(rng.choice([1, 1, 2])):
+        by_key = {}
+        for parent, key in _places(root):
+            is_table = isinstance(parent, list) or len(parent) > 50
+            by_key.setdefault(len(parent) if is_table else key, []).append((parent, key))
+        parent, key = rng.choice(rng.choice(list(by_key.values())))
+        other_parent, other_key = rng.choice(list(_places(root)))
+        match rng.randrange(6):
+            case 0 if parent is not root:
+                del parent[key]
+            case 1:
+                parent[key] = copy.deepcopy(other_parent[other_key])
+            case _:
+                parent[key] = copy.deepcopy(rng.choice(JSON_VALUES))
+    return json.dumps(root[0])
 
 
 def _places(value):
@@ -57,18 +66,18 @@ def _places(value):
 def mutate_model(model, rng):
     """Damage that protobuf still parses, and that therefore reaches the code behind it."""
     for _ in range(rng.randint(1, 3)):
-        graph = rng.choice(list(_graphs(model.graph)))
+        graph = rng.choice(list(graphs_in(model.graph)))
         mutation = rng.choice(_MUTATIONS)
         with contextlib.suppress(IndexError):  # the graph has nothing of that kind to damage
             mutation(model, graph, rng)
 
 
-def _graphs(graph):
+def graphs_in(graph):
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
             if attribute.type == AttributeProto.GRAPH:
-                yield from _graphs(attribute.g)
+                yield from graphs_in(attribute.g)
 
 
 def _change_attribute(model, graph, rng):

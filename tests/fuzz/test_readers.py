@@ -9,7 +9,13 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    ("target", "cases"), [("onnx_reader", 1200), ("calbin", 400), ("xgdb", 400), ("engine", 250)]
+    ("target", "cases"),
+    [
+        *[("onnx_reader", 1200), ("calbin", 400), ("xgdb", 400), ("engine", 250)],
+        *[("operators", 300), ("generator_folder", 40), ("encoder_folder", 80)],
+        *[("tokenizer", 600), ("chat_template", 150)],
+        *[("report", 30), ("input_set", 300), ("flags", 200)],
+    ],
 )
 def test_only_typed_errors_come_out(target, cases):
     command = [sys.executable, "-m", "tests.fuzz.campaign", target, "--cases", str(cases)]

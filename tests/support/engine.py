@@ -39,15 +39,15 @@ def run_traced(model, feed, **options):
     return run_guarded(compile_model(model, **options), feed)
 
 
-def run_guarded(program, feed):
+def run_guarded(program, feed, seat=None, fill=0xFF):
     kinds = []
     inputs = [np.asarray(feed[info.name], order="C") for info in program.inputs]
-    memory, seat = _GuardedMemory(), Seat()
+    memory, seat = _GuardedMemory(fill), seat or Seat()
     seat._state[table.SCRATCH] = memory.allocate(table.SCRATCH_BYTES).ctypes.data
     outputs = Executor(program, memory=memory).run(
         inputs, seat, on_work=lambda work: kinds.extend(step.kind for step in work.steps)
     )
-    assert all((guard == 0xFF).all() for guard in memory.guards), "a kernel left its buffer"
+    assert all((guard == fill).all() for guard in memory.guards), "a kernel left its buffer"
     return outputs, kinds
 
 
@@ -73,11 +73,11 @@ def assert_plan_is_as_if_walked(program, inputs):
 
 
 class _GuardedMemory:
-    def __init__(self):
-        self.guards = []
+    def __init__(self, fill):
+        self.guards, self._fill = [], fill
 
     def allocate(self, nbytes):
-        raw = np.full(nbytes + 1024, 0xFF, np.uint8)
+        raw = np.full(nbytes + 1024, self._fill, np.uint8)
         start = 256 + -raw.ctypes.data % 64
         self.guards += raw[:start], raw[start + nbytes :]
         return raw[start : start + nbytes]
