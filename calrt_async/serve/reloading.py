@@ -3,7 +3,7 @@
 import gc
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from calrt_async.core.collector import return_freed_memory
@@ -89,10 +89,9 @@ class Reloader:
             return
         self._retired += self.models.replace(names, models)
         self._loader.names[source] = list(models)
-        gone = [name for name in names if name not in models]
-        self._announce(
-            f"Reloaded {_listed(list(models))}" + f"; dropped {_listed(gone)}" * bool(gone)
-        )
+        self._announce(f"Reloaded {_listed(models)}")
+        if gone := [name for name in names if name not in models]:
+            self._announce(f"Dropped {_listed(gone)}")
 
     def _free_retired(self) -> None:
         unloadings = [each.unload() for each in self._retired if not self.models.is_in_use(each)]
@@ -104,5 +103,5 @@ class Reloader:
             return_freed_memory()
 
 
-def _listed(names: list[str]) -> str:
+def _listed(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names))

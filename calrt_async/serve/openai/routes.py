@@ -80,21 +80,18 @@ class TextRoutes:
             embedder, document = await self._open(exchange, body, Embedder)
             asked = await convert(len(body), EmbeddingRequest.read, document)
             del body, document
+            # Only some models are trained to bear a cut, and no folder says which.
             if asked.dimensions not in (None, embedder.dimensions):
-                # Only some models are trained to bear a cut, and no folder says which.
-                message = (
-                    f"model {asked.model!r} has {embedder.dimensions} dimensions, and no other"
-                )
+                message = f"model {asked.model!r} gives only {embedder.dimensions} dimensions"
                 raise Refusal(message, param="dimensions", code="unsupported_value")
             _check_room(asked.model, embedder)
             texts: Any = asked.input
             with blaming("input"):
                 (embeddings,) = await exchange.run([partial(embedder.embed, texts)])
-        exchange.hold_answer(size := embeddings_bytes(embeddings, asked.encoding_format))
         form = asked.encoding_format
-        response = exchange.answer(
-            await convert(size, embeddings_reply, asked.model, embeddings, form)
-        )
+        exchange.hold_answer(size := embeddings_bytes(embeddings, form))
+        content = await convert(size, embeddings_reply, asked.model, embeddings, form)
+        response = exchange.answer(content)
         self._service.metrics.count_tokens(asked.model, embeddings.token_count)
         return response
 
