@@ -11,9 +11,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from calrt_async.api.device import Device
+from calrt_async.api.load_arguments import EmbedderArguments, GeneratorArguments, LoadArguments
 from calrt_async.core.arguments import Precision, finite_number, precision_of, whole_number
 from calrt_async.core.atomic_files import atomic_writer
 from calrt_async.core.collector import collecting_seldom
@@ -40,45 +41,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("calrt_async.runtime")
 
 MAX_THREADS = 1024
-
-
-class LoadArguments(TypedDict, total=False):
-    """The options of `Runtime.load`, which describes them."""
-
-    name: str | None
-    device: DeviceChoice
-    queue_size: int
-    max_batch: int | None
-    max_wait: float
-    grace_period: float
-    strict: bool
-    host_nodes: Collection[str]
-    disable: Collection[str]
-    expose: Collection[str] | bool
-    precision: Precision
-
-
-class GeneratorArguments(TypedDict, total=False):
-    """The options of `Runtime.load_generator`, which describes them."""
-
-    file: str | os.PathLike[str] | None
-    device: DeviceChoice
-    cache_bytes: int
-    queue_size: int
-    precision: Precision
-
-
-class EmbedderArguments(TypedDict, total=False):
-    """The options of `Runtime.load_embedder`, which describes them."""
-
-    file: str | os.PathLike[str] | None
-    pooling: str | Sequence[str] | None
-    normalize: bool | None
-    device: DeviceChoice
-    precision: Precision
-    queue_size: int
-    max_batch: int | None
-    max_wait: float
 
 
 def thread_budget(threads: int | None) -> int:

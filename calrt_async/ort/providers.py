@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from calrt_async.api.runtime import LoadArguments
+from calrt_async.api.load_arguments import LoadArguments
 from calrt_async.ort.errors import InputValueError, InvalidArgument
 
 CPU = "CPUExecutionProvider"

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import attrs
 
 from calrt_async import Model, Runtime
-from calrt_async.api.runtime import EmbedderArguments, GeneratorArguments, LoadArguments
+from calrt_async.api.load_arguments import EmbedderArguments, GeneratorArguments, LoadArguments
 from calrt_async.core.graph import Graph
 from calrt_async.devices.fallback.host_nodes import share_out
 from calrt_async.errors import InputError, UnsupportedError

@@ -19,7 +19,7 @@ import calrt_emu
 import calrt_pcie_sim
 import calrt_usb_sim
 from calrt_async import cli
-from calrt_async.api.runtime import LoadArguments
+from calrt_async.api.load_arguments import LoadArguments
 from calrt_async.backend import hookspecs
 from calrt_async.serve import create_app
 from calrt_zynqmp.settings import Settings as ZynqmpSettings
