@@ -17,7 +17,6 @@ from calrt_async.core.graph import Graph
 from calrt_async.core.tensors import Shape, TensorInfo
 from calrt_async.devices.input_checks import InputChecker, describe
 from calrt_async.errors import InputError
-from calrt_async.formats.hub import is_hub_address
 
 _SET_SUFFIXES = (".npz", ".npy", ".pb", ".json")
 
@@ -140,21 +139,17 @@ def _random_tensor(
     return generator.standard_normal(shape, np.float32).astype(info.dtype, copy=False)
 
 
-def is_generator(source: str) -> bool:
-    """Whether this is a folder, on disk or on the hub, and not a model's file."""
-    if is_hub_address(source):
-        return len(source.rstrip("/").split("/")) == len(("hf:", "", "OWNER", "REPO"))
-    return os.path.isdir(source)
-
-
 def prepare_prompts(
     source: str, file: str | None, prompt_tokens: int, new_tokens: int
 ) -> Prompting:
+    from calrt_async.text.decoder import Signature
     from calrt_async.text.folder import Folder
     from calrt_async.text.tokenizer import tokenizers_package
 
     tokenizers_package()  # before any download
     folder = Folder(source, file)
+    # A model of another kind should be refused once, and not by every device.
+    Signature(models.read(folder.model, None).graph, folder.tensor_names)
     if folder.context_length and prompt_tokens + new_tokens > folder.context_length:
         raise InputError(
             f"--prompt-tokens and --new-tokens add up to {prompt_tokens + new_tokens}, but the "

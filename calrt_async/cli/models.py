@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from calrt_async.errors import InputError
-from calrt_async.formats.hub import locate as locate
+from calrt_async.formats.locations import locate as locate
 
 if TYPE_CHECKING:
     from calrt_async.core.graph import ModelSource

@@ -56,6 +56,10 @@ Model = Annotated[
 ModelName = Annotated[
     str | None, typer.Option("--name", metavar="NAME", help="Which model of a calbin.")
 ]
+ModelFile = Annotated[
+    str | None,
+    typer.Option("--file", metavar="PATH", help="Which model of a folder or repository."),
+]
 Device = Annotated[
     str | None,
     typer.Option(

@@ -21,7 +21,7 @@ from calrt_async.core.graph import Graph, ModelSource
 from calrt_async.errors import ClosedError, InputError, ModelError
 from calrt_async.formats.files import Contents, PathLike, map_file, release_pages
 from calrt_async.formats.graph_json import GraphDecoder, GraphEncoder, expect, expect_list
-from calrt_async.formats.hub import locate
+from calrt_async.formats.locations import locate
 from calrt_async.formats.quantization import with_quantization
 
 VERSION: Final = 1

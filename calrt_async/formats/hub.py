@@ -1,10 +1,10 @@
 """Models on the Hugging Face hub, which `hf://` addresses name."""
 
-import os
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from calrt_async.errors import InputError, ModelError, UnsupportedError
+from calrt_async.core.extras import needing_extra
+from calrt_async.errors import InputError, ModelError
 
 _SCHEME = "hf://"
 _FORM = "hf://OWNER/REPO[@REVISION]"
@@ -14,27 +14,13 @@ def is_hub_address(source: object) -> bool:
     return isinstance(source, str) and source[: len(_SCHEME)].lower() == _SCHEME
 
 
-def locate(source: str | os.PathLike[str]) -> Path:
-    """A model's local path. One on the hub is first fetched, with its external data."""
-    if not is_hub_address(source):
-        return Path(source)
-    repository = Repository(str(source))
-    if repository.path == PurePosixPath():
-        raise InputError(f"{source!r} names no file of a repository, as {_FORM}/FILE does")
-    return repository.fetch("")
-
-
 class Repository:
     """What lies at an address. Names of files are relative to the `path` that it ends in."""
 
     def __init__(self, address: str) -> None:
-        try:
+        with needing_extra("hub", "a model on the hub"):
             import huggingface_hub
             from huggingface_hub import parse_hf_uri
-        except ImportError as error:
-            raise UnsupportedError(
-                "models on the hub need an extra: pip install --upgrade 'calrt-async[hub]'"
-            ) from error
         try:
             parsed = parse_hf_uri(_SCHEME + address[len(_SCHEME) :])
         except ValueError as error:

@@ -9,7 +9,8 @@ import attrs
 from calrt_async.core.graph import ModelSource
 from calrt_async.formats.calbin_file import MAGIC, CalbinReader
 from calrt_async.formats.files import map_file
-from calrt_async.formats.hub import is_hub_address, locate
+from calrt_async.formats.hub import is_hub_address
+from calrt_async.formats.locations import locate
 
 
 def read_model(

@@ -3,7 +3,10 @@
 Run `python -m calrt_async.kit BACKEND`, or subclass `BackendConformance` among your own tests.
 """
 
-import pytest
+from calrt_async.core.extras import needing_extra
+
+with needing_extra("kit", "the conformance kit"):
+    import pytest
 
 pytest.register_assert_rewrite(
     *(f"calrt_async.kit.{name}" for name in ("cancelling", "overlap", "rig", "suite"))

@@ -3,13 +3,9 @@
 import importlib
 from types import ModuleType
 
-from calrt_async.errors import UnsupportedError
+from calrt_async.core.extras import needing_extra
 
 
 def import_extra(name: str) -> ModuleType:
-    try:
+    with needing_extra("operators", "this operator"):
         return importlib.import_module(name)
-    except ImportError as error:
-        raise UnsupportedError(
-            f"this operator needs {name}: pip install 'calrt-async[operators]'"
-        ) from error

@@ -4,7 +4,6 @@ import os
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 
 import attrs
 import numpy as np
@@ -14,6 +13,7 @@ from onnx import helper, numpy_helper
 from calrt_async.core.graph import ModelSource
 from calrt_async.errors import ModelError
 from calrt_async.formats.files import map_file
+from calrt_async.formats.locations import locate
 from calrt_async.formats.onnx_graph import Implements
 from calrt_async.formats.onnx_order import subgraphs
 from calrt_async.formats.onnx_reader import read_onnx
@@ -53,10 +53,11 @@ def read_for_session(
 
     if isinstance(file, str) and not os.path.exists(file):
         raise NoSuchFile(f"cannot load {file!r}: the file does not exist")
+    found = file if isinstance(file, bytes) else locate(file)
     try:
-        source = read_onnx(file, implements=implements, edit=edit)
+        source = read_onnx(found, implements=implements, edit=edit)
     except ModelError:
-        if (file if isinstance(file, bytes) else map_file(Path(file)))[4:8] == _ORT_FORMAT:
+        if (found if isinstance(found, bytes) else map_file(found))[4:8] == _ORT_FORMAT:
             raise UnsupportedModel(
                 "ONNX Runtime's .ort format is not supported; load the .onnx that it was made from"
             ) from None

@@ -13,10 +13,11 @@ from calrt_async.api.load_arguments import EmbedderArguments, GeneratorArguments
 from calrt_async.core.graph import Graph
 from calrt_async.devices.fallback.host_nodes import share_out
 from calrt_async.errors import InputError, UnsupportedError
+from calrt_async.formats.locations import folder_name, split_name
 from calrt_async.scheduler.future import result_or_cancel
 from calrt_async.serve.catalog import Served
 from calrt_async.serve.protocol import model_metadata
-from calrt_async.serve.sources import Source, split_name
+from calrt_async.serve.sources import Source
 from calrt_async.text.kinds import holds_encoder
 
 logger = logging.getLogger(__name__)
@@ -92,13 +93,14 @@ class Loader:
 
     def file_of(self, source: Source) -> str | None:
         """Which model of a folder is wanted, if that was said."""
-        return (self._defaults | self._own(source.name or source.folder_name())).get("file")
+        name = source.name or folder_name(source.location)
+        return (self._defaults | self._own(name)).get("file")
 
     def _own(self, name: str | None) -> dict[str, Any]:
         return dict(self._model_options.get(name or "", {}))
 
     def _entries(self, source: Source) -> list[_Entry]:
-        if (folder := source.folder_name()) is not None:
+        if (folder := folder_name(source.location)) is not None:
             entries = [_Entry(source.name or folder, source)]
         else:
             path, members = source.members(self._own(source.name).get("name"))

@@ -4,17 +4,19 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ray import serve
-from starlette.applications import Starlette
-
 from calrt_async import Model, Runtime
+from calrt_async.core.extras import needing_extra
 from calrt_async.errors import DeviceLostError, InputError
 from calrt_async.formats.hub import is_hub_address
+from calrt_async.formats.locations import split_name
 from calrt_async.serve.app import create_app
 from calrt_async.serve.bodies import MAX_BODY_BYTES
 from calrt_async.serve.loading import Loader
 from calrt_async.serve.reloading import open_catalog
-from calrt_async.serve.sources import split_name
+
+with needing_extra("ray", "Ray Serve"):
+    from ray import serve
+    from starlette.applications import Starlette
 
 __all__ = ["create_deployment"]
 

@@ -1,32 +1,12 @@
 """What a server is started with: files, folders and hub addresses, each perhaps with a name."""
 
-import os
 from pathlib import Path
 
 import attrs
 
 from calrt_async.errors import InputError
-from calrt_async.formats.hub import Repository, is_hub_address, locate
+from calrt_async.formats.locations import locate
 from calrt_async.formats.sources import model_names
-
-_FILE_SUFFIXES = (".onnx", ".calbin")
-
-
-def split_name(given: str | os.PathLike[str]) -> tuple[str | None, str]:
-    """Read `NAME=PATH`. A path that itself has a "=" in it stays whole."""
-    text = os.fspath(given)
-    if not isinstance(given, str) or "=" not in text or _is_there(text):
-        return None, text
-    name, _, location = text.partition("=")
-    if os.path.isabs(name) or (os.path.dirname(name) and not _is_there(location)):
-        return None, text  # It may be on another machine, or be misspelt.
-    if not name or not location:
-        raise InputError(f"there is no file {text!r}, and it is not of the form NAME=PATH")
-    return name, os.path.expanduser(location)  # which a shell does not do after most names
-
-
-def _is_there(location: str) -> bool:
-    return is_hub_address(location) or os.path.lexists(location)
 
 
 @attrs.frozen(eq=False)
@@ -34,16 +14,6 @@ class Source:
     name: str | None
     """The one that it was given."""
     location: str
-
-    def folder_name(self) -> str | None:
-        """The name of its folder or repository, or None if it is a file."""
-        if not is_hub_address(self.location):
-            is_folder = os.path.isdir(self.location)
-            return os.path.basename(os.path.abspath(self.location)) if is_folder else None
-        repository = Repository(self.location)
-        if repository.path.suffix.lower() in _FILE_SUFFIXES:
-            return None
-        return repository.name if not repository.path.parts or repository.files() else None
 
     def members(self, chosen: str | None) -> tuple[Path, dict[str, str | None]]:
         """A file's local path and the names to serve, each with that of its model in a calbin."""

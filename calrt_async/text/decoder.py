@@ -59,7 +59,9 @@ class Signature:
         if ids not in self._inputs or self.logits not in outputs:
             raise UnsupportedError(
                 f"the model is no text decoder: it needs an input {ids!r} and an output "
-                f"{self.logits!r}, but goes from {_listed(self._inputs)} to {_listed(outputs)}"
+                f"{self.logits!r}, but goes from {_listed(self._inputs)} to {_listed(outputs)}. "
+                "An encoder's folder is for `load_embedder` or `calrt serve`, and any model's "
+                "file for `load`, `calrt run` or `calrt bench`"
             )
         width = (outputs[self.logits].shape or (None,))[-1]
         self.vocabulary = width if isinstance(width, int) else None

@@ -76,9 +76,13 @@ def _choose_output(graph: Graph, by_token: bool) -> TensorInfo:
         raise UnsupportedError(
             f"the model gives only its own {POOLED!r}, so its pooling cannot be changed"
         )
+    advice = (
+        ". A generator's folder is for `load_generator` or `calrt chat`, and a classifier's file "
+        "for `load`"
+    )
     raise UnsupportedError(
         f"the model is no text encoder: it needs an output {_BY_TOKEN[0]!r} or {POOLED!r}, "
-        f"but gives {list(outputs)!r:.200}"
+        f"but gives {list(outputs)!r:.200}{advice * ('logits' in outputs)}"
     )
 
 

@@ -5,10 +5,11 @@ import math
 import os
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, NoReturn
 
 from calrt_async.errors import InputError, ModelError
 from calrt_async.formats.hub import Repository, is_hub_address
+from calrt_async.formats.locations import folder_name, names_file
 
 _CONFIGS = ("genai_config", "generation_config", "config", "tokenizer_config", "special_tokens_map")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
@@ -29,12 +30,14 @@ class Files:
         self.label = repr(os.fspath(source))
         self.fetch: Callable[[str], Path]
         self.has: Callable[[str], bool]
+        if folder_name(source) is None:
+            _refuse_as_folder(source)
         if is_hub_address(source):
             repository = Repository(str(source))
             self.name, names = repository.name, repository.files()
             self.fetch, self.has = repository.fetch, names.__contains__
         else:
-            root = _local_folder(source)
+            root = Path(source).absolute()
             self.name, names = root.resolve().name, [] if file else list(files_under(root))
             self.fetch, self.has = root.joinpath, lambda name: os.path.isfile(root / name)
         self.file = self._only_model(names) if file is None else self._named_model(file)
@@ -160,10 +163,8 @@ class Folder(Files):
         return template if isinstance(template, str) else None
 
 
-def _local_folder(source: str | os.PathLike[str]) -> Path:
-    if os.path.isdir(source):
-        return Path(source).absolute()
-    if os.path.exists(source):
+def _refuse_as_folder(source: str | os.PathLike[str]) -> NoReturn:
+    if names_file(source):
         raise InputError(f"{os.fspath(source)!r} is a file; give its folder, and name it as `file`")
     raise ModelError(f"there is no folder {os.fspath(source)!r}")
 

@@ -4,10 +4,12 @@ import os
 
 from calrt_async.formats.sources import read_model
 from calrt_async.text.folder import Files
+from calrt_async.text.tokenizer import tokenizers_package
 
 
 def holds_encoder(source: str | os.PathLike[str], file: str | os.PathLike[str] | None) -> bool:
     """Whether it is for `load_embedder`. The model is read only if no config tells."""
+    tokenizers_package()  # Either kind needs it, so its lack should not cost a download.
     files = Files(source, file)
     if files.nearest("modules.json"):  # first, since some encoders are made from decoders
         return True

@@ -7,7 +7,8 @@ from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from calrt_async.errors import CalrtError, InputError, ModelError, UnsupportedError
+from calrt_async.core.extras import needing_extra
+from calrt_async.errors import CalrtError, InputError, ModelError
 
 LONGEST_TOKEN = 256
 """In characters. A text that cannot fit even in such tokens is not worth tokenizing."""
@@ -26,12 +27,8 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
 
 
 def tokenizers_package() -> Any:
-    try:
+    with needing_extra("text", "a text model"):
         import tokenizers
-    except ImportError as error:
-        raise UnsupportedError(
-            "a text model needs an extra: pip install 'calrt-async[text]'"
-        ) from error
     return tokenizers
 
 

@@ -45,7 +45,7 @@ def test_a_mistake_is_found_before_measuring(calrt, echo, flags, words):
 
 def test_settings_side_by_side_with_a_sweep_and_a_search(calrt, save_model):
     vary = ("-d", "pcie_sim", "--vary", "pcie_sim.count=1,2", "--vary", "pcie_sim.slots=1")
-    sweep = ("--sweep-batch", "1,4096", "--sweep-concurrency", "2", "--rate-for-p99", "9000")
+    sweep = ("--sweep-batch", "1,4096", "--sweep-concurrency", "2", "--rate-for-p99", "1e6")
     report = calrt.json("bench", save_model(NEGATE), *QUICK, *vary, *sweep, "--html", "a.html")
     one, two = report["results"]
     assert (one["device"], one["variant"]) == ("pcie_sim:0", "count=1 slots=1")
@@ -55,7 +55,14 @@ def test_settings_side_by_side_with_a_sweep_and_a_search(calrt, save_model):
         assert busy["modelled_throughput"] == pytest.approx(cards / busy["modelled"])
         assert (small["batch"], large["batch"], large["concurrency"]) == (1, 4096, 2)
         assert large["modelled"] > small["modelled"]
-        assert 0 < result["highest_rate"]["rate"] < max(busy["throughput"], small["throughput"])
+        # The search starts half-way to the best closed loop, whichever that was on this host.
+        capacity = max(each["throughput"] for each in result["scenarios"][:2])
+        trials = result["highest_rate"]["trials"]
+        offered = [each["offered_rate"] for each in trials]
+        assert pytest.approx(capacity / 2) in offered
+        assert max(offered) < capacity
+        answered = [each["offered_rate"] for each in trials if not each["unfinished"]]
+        assert result["highest_rate"]["rate"] == max(answered, default=None)
         assert result["loading"]["device_bytes"] > 0
     assert Path("a.html").read_text().count("<polyline") == 6
 

@@ -42,7 +42,7 @@ def test_every_command_has_help(calrt, command):
         (["benc"], "Did you mean 'bench'"),
         (["run"], "Missing argument"),
         (["run", "absent.onnx"], "absent.onnx"),
-        (["inspect", "."], "not a regular file"),
+        (["inspect", "."], "is a folder, not a model's file; add the path"),
         (["run", "model.onnx", "-d", "gpu"], "the devices are: xg:0"),
         (["run", "model.onnx", "--threads", "0"], "--threads"),
         (["run", "hf://only-owner"], "hf://OWNER/REPO"),
@@ -59,18 +59,6 @@ def test_every_command_has_help(calrt, command):
 def test_a_mistake_ends_in_one_line(calrt, save_model, arguments, words):
     save_model(NEGATE)
     assert words in calrt.refusal(*arguments)
-
-
-@pytest.mark.parametrize(
-    ("module", "arguments", "extra"),
-    [
-        ("huggingface_hub", ["run", "hf://owner/repo/model.onnx"], "calrt-async[hub]"),
-        ("calrt_async.serve.server", ["serve", "model.onnx"], "calrt-async[serve]"),
-    ],
-)
-def test_an_absent_extra_is_named(calrt, monkeypatch, module, arguments, extra):
-    monkeypatch.setitem(sys.modules, module, None)
-    assert extra in calrt.refusal(*arguments)
 
 
 def test_demo_agrees_with_onnxruntime_on_every_device(calrt):

@@ -7,6 +7,8 @@ import sys
 import pytest
 
 from calrt_async.kernels.target import level
+from tests.support.decoders import write_folder
+from tests.support.embedders import write_encoder_folder
 
 ADD = "g (float[N, M] x, float[N, K] y) => (float[N, M] z) { z = Add(x, y) }"
 NEGATE = "g (float[2] x) => (float[2] y) { y = Neg(x) }"
@@ -18,6 +20,19 @@ features.update(sha=not features.get("sha"))
 binding.get_host_cpu_features, binding.get_host_cpu_name = lambda: features, lambda: "another"
 x = np.ones((3, 5), np.float32)
 assert (calrt_async.infer_sync("model.onnx", {"x": x, "y": x[:, :1]})["z"] == 2).all()
+print("numba" in sys.modules)
+"""
+TEXT_SERVICE = """
+import asyncio, sys, calrt_async
+async def main():
+    async with calrt_async.Runtime() as runtime:
+        generator = await runtime.load_generator("chat", file="b.onnx")
+        embedder = await runtime.load_embedder("vectors", file="b.onnx", pooling="cls")
+        prompts = [[5] * length for length in (1, 2, 7, 30)]
+        await generator.generate(prompts[-1], max_tokens=3)
+        await asyncio.gather(*(generator.generate(each, max_tokens=8) for each in prompts))
+        await embedder.embed(["a", "b", "the sea", "salt"] * 4)
+asyncio.run(main())
 print("numba" in sys.modules)
 """
 
@@ -58,6 +73,23 @@ def test_takes_every_model_on_every_device(calrt, save_model):
     assert [tuple(x.values()) for x in report["models"]] == [
         (name, device) for device in ("xg:0", "emu:0") for name in "abc"
     ]
+
+
+@pytest.mark.usefixtures("calrt")
+def test_text_models_compile_nothing_after_their_folders_are_warmed(tmp_path):
+    for file in ("a.onnx", "b.onnx"):
+        write_folder(tmp_path / "chat", file=file)
+    write_encoder_folder(tmp_path / "vectors", modules=[], file="b.onnx")  # It names no pooling.
+    done = python("-m", "calrt_async.cli", "warm", "chat", "vectors", "--file", "b.onnx", "--json")
+    assert done.returncode == 0, done.stderr
+    assert [each["model"] for each in json.loads(done.stdout)["models"]] == ["chat", "vectors"]
+    later = python("-c", TEXT_SERVICE)
+    assert later.stdout == "False\n", later.stderr
+
+
+def test_refuses_an_option_that_applies_to_no_source(calrt, save_model):
+    assert "--file is for a text" in calrt.refusal("warm", save_model(NEGATE), "--file", "a.onnx")
+    assert "--name is for a model's file" in calrt.refusal("warm", ".", "--name", "a")
 
 
 def test_refuses_a_level_that_this_cpu_lacks(calrt, save_model, monkeypatch):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import calrt_async as calrt
 from calrt_async.cli.model_settings import parse_model_settings
+from calrt_async.formats.locations import split_name
 from calrt_async.serve.loading import Loader
-from calrt_async.serve.sources import split_name
 from tests.serve import models
 from tests.support import decoders
 

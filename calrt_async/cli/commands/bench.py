@@ -18,6 +18,7 @@ from calrt_async.cli.reports import present
 from calrt_async.cli.runtimes import open_runtime, parse_settings, resolve_devices
 from calrt_async.cli.variants import parse_counts, parse_variations, varied
 from calrt_async.errors import CalrtError, DeviceError, InputError
+from calrt_async.formats.locations import folder_name
 
 DEFAULTS = Method()
 MAX_CONCURRENCY = 10_000
@@ -138,9 +139,7 @@ def command(
             help=f"How much slower than the baseline is allowed, if not {DEFAULT_ALLOWANCE:.0%}.",
         ),
     ] = None,
-    file: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Which model, if a generator has several.")
-    ] = None,
+    file: options.ModelFile = None,
     prompt_tokens: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help=f"In a generator's prompts, if not {PROMPT_TOKENS}."),
@@ -207,7 +206,7 @@ def command(
         ]
         reference = None if reference is None else runtime.device(reference).name
         workload: Workload | Prompting
-        if feeds.is_generator(model):
+        if folder_name(model) is not None:
             _refuse(for_files, "is for a model's file, not for a generator")
             sizes = (prompt_tokens or PROMPT_TOKENS, new_tokens or NEW_TOKENS)
             workload = feeds.prepare_prompts(model, file, *sizes)

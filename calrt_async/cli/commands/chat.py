@@ -20,9 +20,7 @@ def command(
     source: Annotated[
         str, typer.Argument(metavar="SOURCE", help="A folder, or hf://OWNER/REPO[@REVISION].")
     ],
-    file: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Which model, if the source has several.")
-    ] = None,
+    file: options.ModelFile = None,
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A system message to start with.")
     ] = None,
@@ -59,14 +57,14 @@ def command(
         tokenizers_package()
         device = runtime.device(device).name
         folder = Folder(source, file)
-        if not folder.chat_template:
-            if system is not None:
-                raise InputError(f"{folder.label} has no chat template, which --system needs")
-            terminal.note("The model has no chat template, so it continues each line as it is.")
+        if not folder.chat_template and system is not None:
+            raise InputError(f"{folder.label} has no chat template, which --system needs")
         with terminal.progress(f"Loading {folder.name}"):
             generator = runtime.load_generator_sync(
                 folder.root, file=folder.file, device=device, precision=precision
             )
+        if not folder.chat_template:
+            terminal.note("The model has no chat template, so it continues each line as it is.")
 
         messages = opening = [] if system is None else [{"role": "system", "content": system}]
         for line in _lines():

@@ -7,6 +7,7 @@ from calrt_async.api.calbin import Calbin
 from calrt_async.bench.text import Table, byte_size
 from calrt_async.cli import models, options, terminal
 from calrt_async.errors import InputError
+from calrt_async.formats.locations import split_name
 
 
 def command(
@@ -68,8 +69,7 @@ def command(
 def _name_models(sources: list[str]) -> dict[str, Path]:
     paths: dict[str, Path] = {}
     for source in sources:
-        # Training runs leave files such as "epoch=3.onnx".
-        name, model = (None, source) if Path(source).exists() else options.split_pair(source)
+        name, model = split_name(source)
         path = models.locate(model)
         name = name or path.stem
         if name in paths:

@@ -5,7 +5,7 @@ import typer
 from calrt_async.cli import options, terminal
 from calrt_async.cli.model_settings import parse_model_settings
 from calrt_async.cli.runtimes import open_runtime, resolve_devices
-from calrt_async.errors import UnsupportedError
+from calrt_async.core.extras import needing_extra
 
 
 def command(
@@ -47,9 +47,7 @@ def command(
     precision: options.Precision = "float32",
     threads: options.Threads = None,
     settings: options.Settings = None,
-    file: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Which model of a folder or repository.")
-    ] = None,
+    file: options.ModelFile = None,
     model_settings: Annotated[
         list[str] | None,
         typer.Option(
@@ -67,14 +65,10 @@ def command(
     Files are served with the Open Inference Protocol, and folders with OpenAI's API. Without a
     NAME, an ONNX file goes by its stem, a folder by its name, and a calbin's models by theirs.
     """
-    try:
+    with needing_extra("serve", "serving"):
         from calrt_async.serve.loading import Loader
         from calrt_async.serve.reloading import open_catalog
         from calrt_async.serve.server import run_server
-    except ImportError as error:
-        raise UnsupportedError(
-            "serving needs an extra: pip install 'calrt-async[serve]'"
-        ) from error
 
     with open_runtime(threads, settings) as runtime:
         given = {
