@@ -22,11 +22,11 @@ LAYERS = {  # and the steps that each takes, apart from copies
         a = Conv(x, w11, bias)  {requantized("b", "a", "t")}  c = Conv(x, w11)
         {requantized("d", "c")}  e = Add(d, b)""", ["conv", "conv"]),
     "depthwise": ("""
-        a = Conv <group = 20, pads = [2,1,0,1]> (x, w33, bias)
+        a = Conv <group = 84, pads = [2,1,0,1]> (x, w33, bias)
         e = Clip(a, low, high)""", ["depthwise"]),
     "inverted bottleneck": (f"""
         a = Conv(x, w11, bias)  {requantized("b", "a")}
-        c = Conv <group = 20, pads = [1,1,1,1]> (b, w33)  {requantized("d", "c")}
+        c = Conv <group = 84, pads = [1,1,1,1]> (b, w33)  {requantized("d", "c")}
         e = Conv(d, w11)""", ["chain"]),
     "largest": (f"""
         a = Conv(x, w11)  {requantized("b", "a", "t")}
@@ -40,19 +40,22 @@ LAYERS = {  # and the steps that each takes, apart from copies
 
 
 def run_both(name, dtype, zero, scales, shape):
-    """Our codes, the reference's, and the kinds of step."""
-    text = f"""g (float[N,20,H,W] image) => (float[N,C,U,V] y) {{
+    """Our codes, the reference's, and the kinds of step.
+
+    The 84 channels are a whole cache line of codes, a vector, and a rest.
+    """
+    text = f"""g (float[N,84,H,W] image) => (float[N,C,U,V] y) {{
         {requantized("x", "image")}  w11 = DequantizeLinear <axis = 0> (q11, steps)
         w33 = DequantizeLinear <axis = 0> (q33, steps)  {LAYERS[name][0]}
         {requantized("y", "e", "t")} }}"""
     constants = {
-        "q11": random(20, 20, 1, 1, dtype=np.int8), "q33": random(20, 1, 3, 3, dtype=np.int8),
-        "steps": np.float32(scales[0] / 8 * 2.0 ** -(np.arange(20) % 3)),
-        "bias": np.round(random(20) * 64) / 64, "low": np.float32(0), "high": np.float32(1.5),
+        "q11": random(84, 84, 1, 1, dtype=np.int8), "q33": random(84, 1, 3, 3, dtype=np.int8),
+        "steps": np.float32(scales[0] / 8 * 2.0 ** -(np.arange(84) % 3)),
+        "bias": np.round(random(84) * 64) / 64, "low": np.float32(0), "high": np.float32(1.5),
         "s": np.float32(scales[0]), "t": np.float32(scales[1]),
         "z": np.array(zero + np.iinfo(dtype).min, dtype),
     }  # fmt: skip
-    model, feed = parse_model(text, **constants), {"image": random(shape[0], 20, *shape[1:])}
+    model, feed = parse_model(text, **constants), {"image": random(shape[0], 84, *shape[1:])}
     (y,), kinds = run_traced(model, feed)
     return np.rint(y / scales[1]), np.rint(run_reference(model, feed)[0] / scales[1]), kinds
 

@@ -8,7 +8,7 @@ from calrt_async.kernels.native.emit import INTS, LANES, Value, llvm
 from calrt_async.kernels.native.functions import ROUNDER, ROUNDER_BITS
 
 PACKS = LANES >= 8
-"""Whether the CPU has `encode_pair`."""
+"""Whether the CPU has `encode_packed`."""
 
 _SHORTS, _BYTES = ir.VectorType(emit.I16, 2 * LANES), ir.VectorType(emit.I8, 4 * LANES)
 _FAR_ABOVE = 2.0**14  # any code, yet with room for a zero point in 16 bits
@@ -29,20 +29,28 @@ def encode(dtype: str, x: Value, zero: Value) -> Value:
     return (_shifted(dtype, x, zero) + zero).convert("bitcast", INTS) - ROUNDER_BITS
 
 
-def encode_pair(dtype: str, first: list[Value], second: list[Value]) -> list[Value]:
-    """The bytes for two of `encode`'s operands. Packing saturates, which spares a third of it."""
-    pair = first, second
-    codes = _pack("ssdw", _SHORTS, *[_nearest(emit.at_most(x, _FAR_ABOVE)) for x, _ in pair])
-    zeros = _pack("ssdw", _SHORTS, *[_nearest(zero) for _, zero in pair])
-    codes = llvm(f"sadd.sat.{emit.suffix(_SHORTS)}", _SHORTS, codes, zeros)
-    packed = _pack("uswb" if dtype == "uint8" else "sswb", _BYTES, codes, codes)
-    # Each 16 bytes start with four of the first vector, and then four of the second.
+def encode_packed(dtype: str, operands: list[list[Value]]) -> Value:
+    """The bytes for two or four of `encode`'s operands, end to end, in a vector of words.
+
+    Packing saturates, which spares a third of the work.
+    """
+    pairs = []
+    for pair in (operands[at : at + 2] for at in range(0, len(operands), 2)):
+        codes = _pack("ssdw", _SHORTS, *[_nearest(emit.at_most(x, _FAR_ABOVE)) for x, _ in pair])
+        zeros = _pack("ssdw", _SHORTS, *[_nearest(zero) for _, zero in pair])
+        pairs.append(llvm(f"sadd.sat.{emit.suffix(_SHORTS)}", _SHORTS, codes, zeros))
+    packed = _pack("uswb" if dtype == "uint8" else "sswb", _BYTES, pairs[0], pairs[-1])
+    # Each 16 bytes hold four of the first vector, then four of the second, and so on.
     words, quarter = packed.convert("bitcast", INTS), LANES // 4
-    words = emit.pinned(
-        emit.shuffle(words, words, [4 * i % LANES + i // quarter for i in range(LANES)])
-    )
-    parts = (emit.shuffle(words, words, range(at, at + quarter)) for at in (0, quarter))
-    return [part.convert("bitcast", ir.VectorType(emit.I8, LANES)) for part in parts]
+    order = [4 * i % LANES + i // quarter for i in range(LANES)]
+    return emit.pinned(emit.shuffle(words, words, order))
+
+
+def unpack(words: Value, index: int) -> Value:
+    """The bytes for one of those operands."""
+    quarter = LANES // 4
+    part = emit.shuffle(words, words, range(index * quarter, (index + 1) * quarter))
+    return part.convert("bitcast", ir.VectorType(emit.I8, LANES))
 
 
 def _pack(kind: str, result: ir.Type, first: Value, second: Value) -> Value:

@@ -18,6 +18,8 @@ from calrt_async.kernels.native.elements import (
 from calrt_async.kernels.native.emit import LANES, Value
 from calrt_async.kernels.native.sweep import Block, Operand, block_function
 
+_LINE = 64  # bytes of cache, and so codes
+
 
 def formula(terms: Formula, operands: tuple[tuple[str, Role], ...], result: str) -> Any:
     """`operands` gives each one's dtype and role. The one kernel serves every shape and layout.
@@ -77,15 +79,31 @@ class _Walk:
             address=choose(stored.address, block.sums),
             row_stride=choose(stored.row_stride, block.sums_stride),
         )
-        has_pairs = codes.PACKS and last and last[0].operation.startswith("encode")
-        for column, mask in emit.vectors(block.columns):
+        packs = codes.PACKS and last and last[0].operation.startswith("encode")
+        in_lines = block.columns & -_LINE if packs and 4 * LANES == _LINE else None
+        for column in emit.loop(in_lines, step=_LINE) if in_lines else ():
+            self._encode_lines(sums, column)
+        for column, mask in emit.vectors(block.columns, start=in_lines or 0):
             finish = partial(self._finish, sums, self._constants(column, mask), column, mask)
-            paired = block.rows & -2 if has_pairs and mask is None else None
+            paired = block.rows & -2 if packs and mask is None else None
             for row in emit.loop(paired, step=2) if paired else ():
                 finish([row, row + 1])
             for row in emit.loop(block.rows, start=paired or 0):
                 finish([row])
         return emit.constant(0)
+
+    def _encode_lines(self, sums: Operand, first: Value) -> None:
+        """Four vectors of codes fill a cache line, and take one store and one prefetch."""
+        columns = [first + offset for offset in range(0, _LINE, LANES)]
+        constants = [self._constants(column, None) for column in columns]
+        for row in emit.loop(self._block.rows):
+            self._start_row(row)
+            operands = [
+                _evaluate(self._terms, self._given(sums, row, column) | own, is_last_left=True)
+                for column, own in zip(columns, constants, strict=True)
+            ]
+            emit.store(self._out.row(row) + first, codes.encode_packed(self._result, operands))
+            self._prefetch_below(row, first, _LINE)
 
     def _finish(
         self,
@@ -98,16 +116,28 @@ class _Walk:
         results, is_pair = [], len(rows) == 2
         for row in rows:
             self._start_row(row)
-            given = {0: self._read(0, sums.row(row), column, mask)} | constants
-            given |= self._tensors(row, column, mask)
+            given = self._given(sums, row, column, mask) | constants
             results.append(_evaluate(self._terms, given, is_last_left=is_pair))
-        ys = codes.encode_pair(self._result, *results) if is_pair else results[0][-1:]
-        ahead = [(x.operand, self._dtypes[index]) for index, x in self._streams.items()]
+        ys = results[0][-1:]
+        if is_pair:
+            packed = codes.encode_packed(self._result, results)
+            ys = [codes.unpack(packed, index) for index in (0, 1)]
         for row, y in zip(rows, ys, strict=True):
             self._write(row, column, y, mask)
-            # The caller's next block lies just below. It arrives while that is summed.
-            for x, dtype in [(self._out, self._result), *ahead]:
-                emit.prefetch(x.row(row + self._block.rows) + column * ITEM_BYTES[dtype])
+            self._prefetch_below(row, column, 1)
+
+    def _given(
+        self, sums: Operand, row: Value, column: Value, mask: Value | None = None
+    ) -> dict[int, Value]:
+        return {0: self._read(0, sums.row(row), column, mask)} | self._tensors(row, column, mask)
+
+    def _prefetch_below(self, row: Value, column: Value, columns: int) -> None:
+        """The caller's next block lies just below. It arrives while that is summed."""
+        streams = [(x.operand, self._dtypes[index]) for index, x in self._streams.items()]
+        for x, dtype in [(self._out, self._result), *streams]:
+            start = x.row(row + self._block.rows) + column * ITEM_BYTES[dtype]
+            for offset in range(0, columns * ITEM_BYTES[dtype], _LINE):
+                emit.prefetch(start + offset)
 
     def _start_row(self, row: Value) -> None:
         with emit.when(row < self._spread_rows):

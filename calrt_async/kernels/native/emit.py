@@ -162,10 +162,10 @@ def loop_while(test: Callable[[], Value]) -> Iterator[None]:
     code.position_at_end(end)
 
 
-def vectors(count: Value) -> Iterator[tuple[Value, Value | None]]:
+def vectors(count: Value, start: Any = 0) -> Iterator[tuple[Value, Value | None]]:
     """Cover `count` elements: an index and no mask for whole vectors, then the masked rest."""
     whole = count & -LANES
-    for index in loop(whole, step=LANES):
+    for index in loop(whole, start, LANES):
         yield index, None
     with when(whole < count):
         yield whole, first_lanes(count - whole)
