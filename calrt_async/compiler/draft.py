@@ -242,6 +242,9 @@ class Editor:
     def is_used(self, name: str) -> bool:
         return self._uses[name] > 0
 
+    def is_shared(self, name: str) -> bool:
+        return self._uses[name] > 1
+
     def emit(self, op: Operator, *inputs: str, dtype: Any = None, like: str = "") -> str:
         """Add a call. Its output has the type of `like` (the offered call's), but for `dtype`."""
         return self.emit_many(op, inputs, 1, dtype, like)[0]

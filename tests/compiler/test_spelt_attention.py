@@ -185,6 +185,7 @@ def two_layers_feed(queries, keys):
 @pytest.mark.parametrize(
     ("terms", "is_found"),
     [
+        (["bias"], True),
         (["bias", "padding"], True),
         (["kept", "padding"], True),
         (["bias", "filled", "padding"], True),

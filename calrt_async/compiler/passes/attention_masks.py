@@ -13,7 +13,7 @@ from calrt_async.core.tensors import TensorInfo
 from calrt_async.ops.base import Operator
 from calrt_async.ops.cast import Cast
 from calrt_async.ops.elementwise import Add, Mul, Where
-from calrt_async.ops.layout import Expand
+from calrt_async.ops.layout import Expand, Transpose
 from calrt_async.ops.slicing import Slice
 from calrt_async.ops.views import Reshape, Unsqueeze
 
@@ -59,7 +59,7 @@ def as_one(edit: Editor, terms: Sequence[Term]) -> str:
         return edit.notes[key]
 
     for op, inputs in terms:
-        if type(op) is Add and len(terms) > 1 and not _is_mask(edit, inputs[1]):
+        if type(op) is Add and _may_lie_across(edit, inputs[1], is_alone=len(terms) == 1):
             inputs = ("", shared(InLines(), inputs[1]))
         if type(op) is Add and not mask:
             mask = inputs[1]
@@ -67,6 +67,17 @@ def as_one(edit: Editor, terms: Sequence[Term]) -> str:
             mask = mask or scope.derive("zero", lambda: np.zeros((), FLOAT32))
             mask = shared(op, *[name or mask for name in inputs])
     return mask
+
+
+def _may_lie_across(edit: Editor, name: str, *, is_alone: bool) -> bool:
+    """Whether this may hold a table's bias, with the heads innermost, and serve several layers."""
+    if not is_alone:
+        return not _is_mask(edit, name)
+    # The model has joined it with its masks. A choice between numbers is left for `Operands`.
+    call = edit.made_by(name, Add, Where, Transpose)
+    if call is None or not edit.is_shared(name):
+        return False
+    return any(number(edit, x) is None for x in call.inputs[-2:])
 
 
 def _only_hides(edit: Editor, term: Term) -> bool:
