@@ -26,6 +26,10 @@ _STATUSES: dict[type[Exception], int] = {
     ClientDisconnect: CLIENT_LEFT,
 }
 _LONGEST_MESSAGE = 2000
+_MAIN_ROUTES = (
+    "text goes to /v1/chat/completions, /v1/completions or /v1/embeddings, "
+    "and tensors to /v2/models/NAME/infer"
+)
 
 
 class Refusal(HTTPException):
@@ -60,6 +64,8 @@ def error_body(
 async def handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         status, message, headers = error.status_code, error.detail, error.headers
+        if message == HTTPStatus.NOT_FOUND.phrase:  # the router's own, which says nothing more
+            message = f"there is no route {_route(request)!r:.200}; {_MAIN_ROUTES}"
     else:
         statuses = (status for kind, status in _STATUSES.items() if isinstance(error, kind))
         status = next(statuses, HTTPStatus.INTERNAL_SERVER_ERROR)

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NoReturn
 
@@ -30,6 +30,7 @@ class Files:
         self.label = repr(os.fspath(source))
         self.fetch: Callable[[str], Path]
         self.has: Callable[[str], bool]
+        names: Iterable[str]
         if folder_name(source) is None:
             _refuse_as_folder(source)
         if is_hub_address(source):
@@ -38,9 +39,9 @@ class Files:
             self.fetch, self.has = repository.fetch, names.__contains__
         else:
             root = Path(source).absolute()
-            self.name, names = root.resolve().name, [] if file else list(files_under(root))
+            self.name, names = root.resolve().name, files_under(root)
             self.fetch, self.has = root.joinpath, lambda name: os.path.isfile(root / name)
-        self.file = self._only_model(names) if file is None else self._named_model(file)
+        self.file = self._only_model([*names]) if file is None else self._named_model(file, names)
         """The model's path within the folder."""
         self._configs: dict[str, dict[str, Any]] = {}
 
@@ -78,12 +79,13 @@ class Files:
             raise ModelError(f"{self.label} has no tokenizer: it lacks a tokenizer.json")
         return self.fetch(place)
 
-    def _named_model(self, file: object) -> str:
+    def _named_model(self, file: object, names: Iterable[str]) -> str:
         path = PureWindowsPath(file) if isinstance(file, str | os.PathLike) else None
         if path is None or path.anchor or ".." in path.parts:
             raise InputError(f"file must be a path inside the folder, not {file!r:.200}")
         if not self.has(path.as_posix()):
-            raise ModelError(f"{self.label} has no file {path.as_posix()!r}")
+            held = _listed(_models_among(names)) or "none"
+            raise ModelError(f"{self.label} has no file {path.as_posix()!r}; its models: {held}")
         return path.as_posix()
 
     def _only_model(self, names: Collection[str]) -> str:
@@ -92,11 +94,11 @@ class Files:
             named = _look_up(config, "model", "decoder", "filename")
             if isinstance(named, str) and named in names:
                 return named
-        models = sorted(name for name in names if name.lower().endswith(".onnx"))
+        models = _models_among(names)
         if not models:
             raise ModelError(f"{self.label} holds no .onnx file")
         if len(models) > 1:
-            listed = ", ".join(models[:_MOST_LISTED]) + ", ..." * (len(models) > _MOST_LISTED)
+            listed = _listed(models)
             raise InputError(f"{self.label} holds several models; choose a file among: {listed}")
         return models[0]
 
@@ -161,6 +163,14 @@ class Folder(Files):
             defaults = (each for each in template if _look_up(each, "name") == "default")
             template = _look_up(next(defaults, None), "template")
         return template if isinstance(template, str) else None
+
+
+def _models_among(names: Iterable[str]) -> list[str]:
+    return sorted(name for name in names if name.lower().endswith(".onnx"))
+
+
+def _listed(models: list[str]) -> str:
+    return ", ".join(models[:_MOST_LISTED]) + ", ..." * (len(models) > _MOST_LISTED)
 
 
 def _refuse_as_folder(source: str | os.PathLike[str]) -> NoReturn:

@@ -143,7 +143,8 @@ class Modules:
             place = self._pooling.folder if self._pooling else "1_Pooling"
             raise InputError(
                 f"{label} does not say how to pool its tokens, in a {place}/config.json. See the "
-                f"model's card, and give `pooling` ({', '.join(MODES)}) and `normalize`"
+                f"model's card, and give `pooling` ({', '.join(MODES)}) and `normalize`; "
+                "to `calrt serve`, as in --model-set NAME.pooling=mean"
             )
         named = config.get("pooling_mode", flagged)
         if (modes := modes_in(named)) is None:

@@ -22,6 +22,7 @@ def folders(tmp_path, monkeypatch):
         *((f"{name} chat", "add the path") for name in ("run", "inspect", "compile", "profile")),
         ("chat vectors", "is for `load_embedder` or `calrt serve`"),
         ("bench vectors", "file for `load`, `calrt run` or `calrt bench`"),
+        ("warm vectors --file model.onnx", "its models: onnx/model.onnx"),
         ("chat chat/model.onnx", "give its folder"),
         ("chat hf://owner/repo/onnx/model.onnx", "give its folder"),
     ],

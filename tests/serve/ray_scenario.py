@@ -124,6 +124,22 @@ async def exercise(handle, port):
     assert survivor in pids
     await asyncio.gather(*(check_by_handle(handle) for _ in range(20)))
     check_by_http(port)
+    await check_both_replicas_reload(handle, "linear.onnx")
+
+
+async def check_both_replicas_reload(handle, path):
+    model = models.linear()
+    (weights,) = model.graph.initializer
+    weights.CopyFrom(onnx.numpy_helper.from_array(-models.WEIGHTS, weights.name))
+    onnx.save(model, path)
+    x = np.eye(3, dtype=np.float32)
+    deadline = time.monotonic() + 240
+    while True:  # So many requests at once go to both replicas.
+        answers = await asyncio.gather(*(handle.infer.remote({"x": x}) for _ in range(40)))
+        assert all(np.array_equal(abs(each["y"]), abs(models.WEIGHTS)) for each in answers)
+        if all(np.array_equal(each["y"], -models.WEIGHTS) for each in answers):
+            return
+        assert time.monotonic() < deadline, "the new file is not served"
 
 
 async def check_health_follows_the_device(path):

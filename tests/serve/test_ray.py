@@ -35,7 +35,7 @@ def offline_environment(home):
 
 
 @pytest.mark.timeout(600)
-def test_two_replicas_answer_rightly_and_survive_a_kill():
+def test_two_replicas_answer_rightly_survive_a_kill_and_reload():
     # Ray's socket paths would be too long under pytest's own temporary folder.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         home = Path(folder)

@@ -120,7 +120,8 @@ def test_every_error_under_v1_has_openais_form(client, served):
     outer = fastapi.FastAPI()
     outer.mount("/v1", create_app(served))
     assert_error(TestClient(outer).get("/v1/v1/nothing"), 404)
-    assert TestClient(outer).get("/v1/v2/nothing").json() == {"error": "Not Found"}
+    message = TestClient(outer).get("/v1/v2/nothing").json()["error"]
+    assert message.startswith("there is no route '/v2/nothing'; text goes to /v1/chat/completions")
 
 
 def test_a_model_of_text_has_no_tensors(client):
