@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import attrs
 
-from calrt_async import Model, Runtime
+from calrt_async import Generator, Model, Runtime
 from calrt_async.api.load_arguments import EmbedderArguments, GeneratorArguments, LoadArguments
 from calrt_async.core.graph import Graph
 from calrt_async.devices.fallback.host_nodes import share_out
-from calrt_async.errors import InputError, UnsupportedError
+from calrt_async.errors import InputError, ModelError, UnsupportedError
 from calrt_async.formats.locations import folder_name, split_name
 from calrt_async.scheduler.future import result_or_cancel
 from calrt_async.serve.catalog import Served
@@ -82,14 +82,14 @@ class Loader:
             shares = share_out([*map(self._graph, files)], patterns)
             self._host_nodes = {x.name: share for x, share in zip(files, shares, strict=True)}
             self._unused.discard("host_nodes")
-        models = self._load_each(entries)
+        models = self._load_each(entries, is_reload=False)
         for key in sorted(self._unused):
             logger.warning("the setting %r applies to none of the models", key)
         return models
 
     def load_again(self, source: Source) -> dict[str, Served]:
         """For `run`. It leaves `names` as they are."""
-        return self._load_each(self._entries(source))
+        return self._load_each(self._entries(source), is_reload=True)
 
     def file_of(self, source: Source) -> str | None:
         """Which model of a folder is wanted, if that was said."""
@@ -116,7 +116,7 @@ class Loader:
     def _graph(self, entry: _Entry) -> Graph:
         return self.runtime._manager.read(entry.path, entry.member, ()).graph
 
-    def _load_each(self, entries: Sequence[_Entry]) -> dict[str, Served]:
+    def _load_each(self, entries: Sequence[_Entry], *, is_reload: bool) -> dict[str, Served]:
         """All or none."""
         models: dict[str, Served] = {}
         try:
@@ -125,6 +125,8 @@ class Loader:
                 models[entry.name] = (self._load_folder if is_folder else self._load_file)(entry)
                 if isinstance(model := models[entry.name], Model):
                     _check_servable(entry.name, model)
+                elif isinstance(model, Generator):
+                    _check_template(entry.name, model, is_reload)
         except BaseException:
             for model in models.values():
                 model.unload()
@@ -172,3 +174,13 @@ def _check_servable(name: str, model: Model) -> None:
         model_metadata(name, model.inputs, model.outputs)
     except UnsupportedError as error:
         raise UnsupportedError(f"{name!r} cannot be served: {error}") from None
+
+
+def _check_template(name: str, generator: Generator, is_reload: bool) -> None:
+    """A generator loads with a faulty one, but should not then replace one that can chat."""
+    try:
+        generator._prompts.template()
+    except ModelError as error:
+        if is_reload:
+            raise
+        logger.warning("%r is served for completions only: %s", name, error)

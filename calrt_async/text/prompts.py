@@ -74,9 +74,12 @@ class PromptReader:
         return self._check_ids(ids)
 
     def render(self, chat: Chat) -> str:
+        return self.template().render(chat.messages)
+
+    def template(self) -> ChatTemplate:
         if self._template is None:  # not at the load, which a faulty template should not fail
             self._template = ChatTemplate(self._source or "", self._special_tokens)
-        return self._template.render(chat.messages)
+        return self._template
 
     def _accept_chat(self, messages: Sequence[Any]) -> Chat:
         if not self._source:

@@ -173,6 +173,16 @@ def test_work_in_progress_ends_on_the_old_generator_which_is_then_freed(runtime,
     assert server.models["chat"].context_length == decoders.CONTEXT
 
 
+def test_a_faulty_chat_template_does_not_replace_a_good_one(runtime, tmp_path, caplog):
+    server = Following(runtime, folder := decoders.write_folder(tmp_path / "chat"))
+    (folder / "chat_template.jinja").write_text("{% if")
+    asked = {"model": "chat", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+    assert server.settle().post("/v1/chat/completions", json=asked).status_code == 200
+    assert metric(server.client, "calrt_model_stale", "chat") == 1
+    assert list(Following(runtime, folder).models) == ["chat"]
+    assert "'chat' is served for completions only" in caplog.text
+
+
 TRUNCATING = """
 import os, sys, numpy as np, calrt_async as calrt
 from calrt_async.devices.manager import DeviceManager
