@@ -12,6 +12,7 @@ from benchmarks.corpus import Feed, Recipe
 
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DINO = "facebook/dinov2-small"
+T5 = "google-t5/t5-small"
 VOICE = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 WHISPER = "openai/whisper-tiny"
 PROMPT = "A lighthouse keeper's day begins with"
@@ -133,6 +134,9 @@ RECIPES = {
     "dinov2_fp16": _encoder("AutoModel", DINO, partial(_photo_feed, "float16")),
     "piper": Recipe(partial(corpus.copy_from_hub, *VOICE), _phoneme_feed),
     "whisper_encoder": _encoder("AutoModel", WHISPER, _sweep_feed, part="encoder"),
+    "t5_encoder": corpus.exported(
+        "T5EncoderModel", T5, partial(corpus.token_feed, T5, 200), dynamo=False
+    ),
     "smollm2": Recipe(partial(_export_decoder, 20), _decoder_feed),
     "smollm2_opset23": Recipe(partial(_export_decoder, 23), _decoder_feed),
 }

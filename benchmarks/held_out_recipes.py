@@ -30,7 +30,7 @@ RECIPES = {
     "vit": _image("google/vit-base-patch16-224", dynamo=False),
     "bert_ner": _text("AutoModelForTokenClassification", "dslim/bert-base-NER", 48, dynamo=False),
     "mpnet": _text("AutoModel", "sentence-transformers/all-mpnet-base-v2", 96, dynamo=False),
-    "t5_encoder": _text("T5EncoderModel", "google-t5/t5-small", 200, dynamo=False),
+    "roberta": _text("AutoModel", "FacebookAI/roberta-base", 200, dynamo=False),
     "wav2vec2": exported(
         "AutoModelForCTC", "facebook/wav2vec2-base-960h", _tone_feed, dynamo=False
     ),
