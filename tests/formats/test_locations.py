@@ -23,6 +23,8 @@ def folders(tmp_path, monkeypatch):
         ("chat vectors", "is for `load_embedder` or `calrt serve`"),
         ("bench vectors", "file for `load`, `calrt run` or `calrt bench`"),
         ("warm vectors --file model.onnx", "its models: onnx/model.onnx"),
+        ("warm misspelt --file a.onnx", "'misspelt': No such file"),
+        ("bench misspelt --file a.onnx", "there is no folder 'misspelt'"),
         ("chat chat/model.onnx", "give its folder"),
         ("chat hf://owner/repo/onnx/model.onnx", "give its folder"),
     ],

@@ -18,7 +18,7 @@ from calrt_async.cli.reports import present
 from calrt_async.cli.runtimes import open_runtime, parse_settings, resolve_devices
 from calrt_async.cli.variants import parse_counts, parse_variations, varied
 from calrt_async.errors import CalrtError, DeviceError, InputError
-from calrt_async.formats.locations import folder_name
+from calrt_async.formats.locations import folder_name, names_file
 
 DEFAULTS = Method()
 MAX_CONCURRENCY = 10_000
@@ -206,7 +206,7 @@ def command(
         ]
         reference = None if reference is None else runtime.device(reference).name
         workload: Workload | Prompting
-        if folder_name(model) is not None:
+        if folder_name(model) is not None or (file and not names_file(model)):
             _refuse(for_files, "is for a model's file, not for a generator")
             sizes = (prompt_tokens or PROMPT_TOKENS, new_tokens or NEW_TOKENS)
             workload = feeds.prepare_prompts(model, file, *sizes)

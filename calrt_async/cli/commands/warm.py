@@ -42,8 +42,6 @@ def command(
     cpu_level = level()
     folders = [source for source in sources if folder_name(source) is not None]
     files = [source for source in sources if source not in folders]
-    if file is not None and not folders:
-        raise InputError("--file is for a text model's folder, not for a model's file")
     if not files and (name or host_nodes):
         flag = "--name" if name else "--host-node"
         raise InputError(f"{flag} is for a model's file, not for a text model's folder")
@@ -52,6 +50,8 @@ def command(
         for path in map(models.locate, files)
         for each in ([name] if name else model_names(path) or [None])
     ]
+    if file is not None and not folders:  # after a misspelt folder has been reported
+        raise InputError("--file is for a text model's folder, not for a model's file")
     shares = models.share_host_nodes(wanted, host_nodes)
     warmed = []
     with open_runtime(None, settings) as runtime:
