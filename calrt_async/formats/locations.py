@@ -17,9 +17,9 @@ def split_name(given: str | os.PathLike[str]) -> tuple[str | None, str]:
     name, _, location = text.partition("=")
     if os.path.isabs(name) or (os.path.dirname(name) and not _is_there(location)):
         return None, text  # It may be on another machine, or be misspelt.
-    if not name or not location:
+    if not location:
         raise InputError(f"there is no file {text!r}, and it is not of the form NAME=PATH")
-    return name, os.path.expanduser(location)  # which a shell does not do after most names
+    return name or None, os.path.expanduser(location)  # which a shell leaves after most names
 
 
 def _is_there(location: str) -> bool:

@@ -31,7 +31,7 @@ def prompts(monkeypatch):
 
 
 def test_each_line_is_a_turn_of_one_conversation(calrt, tmp_path, type_in, prompts):
-    type_in("\ufeffab\r\n\nba\n/new\né")
+    type_in("\ufeffab\r\n\nba\r/new\né")
     done = calrt.attempt("chat", write_folder(tmp_path), "--system", "be", "--max-tokens", 6)
     assert done.status == 0, done.err
     with Runtime(threads=1) as runtime:

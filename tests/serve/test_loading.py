@@ -40,6 +40,7 @@ def test_names(load):
 def test_a_path_that_is_elsewhere_stays_whole(text):
     assert split_name(text) == (None, text)
     assert split_name(f"name={text}") == ("name", text)
+    assert split_name(f"={text}") == (None, text)
 
 
 def test_a_models_own_settings_win(load):
@@ -80,7 +81,7 @@ def test_folders_take_the_settings_that_apply_to_them(load, embed_folder, tmp_pa
         ("x=two.calbin", "x.strict=true", r"holds the models \['a', 'b'\]"),
         ("a/b=linear.onnx", "a/b.strict=true", "cannot be part of a URL"),
         ("two.calbin", "a.name=b", "for one calbin as NAME=PATH"),
-        ("=linear.onnx", "x.strict=true", "NAME=PATH"),
+        ("linear=", "x.strict=true", "NAME=PATH"),
     ],
 )
 def test_mistakes_name_their_cause(load, sources, setting, cause):
@@ -101,7 +102,7 @@ def test_fuzzed_arguments_are_read_or_refused(name, key, value):
     text = f"{name}.{key}={value}"
     try:
         given, location = split_name(text)
-        assert text == (location if given is None else f"{given}={location}") or "~" in text
+        assert text in (location, f"{given or ''}={location}") or "~" in text
         assert len(parse_model_settings(None, [text])) == 1
     except calrt.InputError as error:
         assert str(error)

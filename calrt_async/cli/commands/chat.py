@@ -95,8 +95,7 @@ def _lines() -> Iterator[str]:
             raise InputError(f"the input is not text: {error}") from error
         if not line:
             return
-        if (line := line.removeprefix("\ufeff").rstrip("\r\n")).strip():
-            yield line
+        yield from filter(str.strip, line.removeprefix("\ufeff").rstrip("\n").split("\r"))
 
 
 def _show(stream: Stream) -> str:
