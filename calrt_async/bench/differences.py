@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 
 import attrs
@@ -16,6 +17,8 @@ YARDSTICK_POWER = 0.8
 """A model's time goes with this power of the yardstick's, since it also waits for memory."""
 YARDSTICK_DOUBT = 0.15
 """How far that power may be off for any one model."""
+UNREST_DOUBT = 0.5
+"""What a restless host does to a whole run, and no turn shows, over how far its yardstick swings."""
 
 _FOLLOWED: dict[tuple[ScenarioName, str], str] = {
     ("single", "p50"): "single-stream p50",
@@ -153,7 +156,8 @@ def _slowdown(
     )
     host = typical(_yardsticks(new)).value / typical(_yardsticks(old)).value
     ratio = after.over(before)
-    doubt = YARDSTICK_DOUBT * share * math.log(host)
+    unrest = max(statistics.pstdev(map(math.log, _yardsticks(run))) for run in (old, new))
+    doubt = share * math.hypot(YARDSTICK_DOUBT * math.log(host), UNREST_DOUBT * unrest)
     return Estimate(ratio.value, math.hypot(ratio.margin or 0, doubt)), host
 
 
