@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import statistics
 import sys
 import time
 from collections.abc import Awaitable, Callable
@@ -69,15 +68,15 @@ async def measure(args: argparse.Namespace) -> int:
             "onnxruntime": partial(with_the_peer, with_onnxruntime(path, 1), feed),
         }
         turns = [[await timed(way, audio) for way in ways.values()] for _ in range(args.turns)]
-    rates = [statistics.median(rate for rate, _ in way) for way in zip(*turns, strict=True)]
+    rates = np.array([[rate for rate, _ in turn] for turn in turns])
+    gains = np.median(rates[:, :1] / rates, axis=0)  # turn by turn, since the host's speed drifts
     ours, *others = [answers for _, answers in turns[-1]]
-    print(f"sessions: {rates[0]:,.0f} steps a second")
-    for name, rate, answers in zip([*ways][1:], rates[1:], others, strict=True):
+    own, *theirs = np.median(rates, axis=0)
+    print(f"sessions: {own:,.0f} steps a second")
+    for name, rate, gain, answers in zip([*ways][1:], theirs, gains[1:], others, strict=True):
         difference = np.abs(ours - answers).max()
-        print(
-            f"{name}: {rate:,.0f}; gain {rates[0] / rate:.2f}; answers differ by {difference:.1e}"
-        )
-    return int(rates[0] <= rates[1] or not np.abs(ours - others[0]).max() < TOLERANCE)
+        print(f"{name}: {rate:,.0f}; gain {gain:.2f}; answers differ by {difference:.1e}")
+    return int(gains[1] <= 1 or not np.abs(ours - others[0]).max() < TOLERANCE)
 
 
 def main() -> int:
