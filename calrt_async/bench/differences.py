@@ -18,7 +18,7 @@ YARDSTICK_POWER = 0.8
 YARDSTICK_DOUBT = 0.15
 """How far that power may be off for any one model."""
 UNREST_DOUBT = 0.5
-"""What a restless host does to a whole run, and no turn shows, over how far its yardstick swings."""
+"""How far a whole run may be off on a restless host, for each unit of its yardstick's spread."""
 
 _FOLLOWED: dict[tuple[ScenarioName, str], str] = {
     ("single", "p50"): "single-stream p50",
