@@ -4,9 +4,10 @@ python -m benchmarks.families [NAME ...]
 """
 
 import argparse
-import statistics
+import asyncio
 import sys
 import time
+from functools import partial
 
 import numpy as np
 
@@ -14,9 +15,9 @@ import calrt_async
 from benchmarks import corpus, peers
 from benchmarks.corpus import Feed
 from benchmarks.family_recipes import RECIPES
+from benchmarks.latency import median_times
 
 TOKENS = 32
-REPEATS = 3
 TOLERANCE = {"float32": 1e-3, "float16": 1e-2}
 
 
@@ -42,15 +43,6 @@ def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
     return float(np.nan_to_num(np.linalg.norm(got - wide) / np.linalg.norm(wide), nan=np.inf))
 
 
-def median_seconds(infer: peers.Infer, feed: Feed) -> float:
-    seconds = []
-    for _ in range(REPEATS):
-        start = time.perf_counter()
-        infer(feed)
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
-
-
 def check(name: str, threads: int) -> bool:
     path, feed = corpus.load(name, recipes=RECIPES)
     theirs = peers.with_onnxruntime(path, threads)
@@ -63,7 +55,9 @@ def check(name: str, threads: int) -> bool:
         expected = theirs(feed)
         error = max(relative_error(*pair) for pair in zip(ours(feed), expected, strict=True))
         right = error <= TOLERANCE[expected[0].dtype.name]
-        ratio = median_seconds(ours, feed) / median_seconds(theirs, feed)
+        calls = {"calrt": partial(ours, feed), "onnxruntime": partial(theirs, feed)}
+        times = asyncio.run(median_times(calls))
+        ratio = times["calrt"] / times["onnxruntime"]
         line = f"{name:16} error {error:.1e}  time ratio {ratio:.2f}"
         if "past.0.key" in feed:
             start = time.perf_counter()

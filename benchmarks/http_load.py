@@ -79,7 +79,7 @@ class Client:
 
     async def send(self) -> tuple[int, bytes]:
         if self._idle:
-            reader, writer = self._idle.pop()
+            reader, writer = self._idle.pop(0)  # in rotation, or the server would close the oldest
         else:
             reader, writer = await asyncio.open_connection(HOST, self._port, limit=1 << 22)
         writer.write(self._request)
