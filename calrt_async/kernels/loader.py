@@ -1,5 +1,6 @@
 """Puts kernels' machine code into this process, and compiles those that the cache lacks."""
 
+import gc
 from collections.abc import Collection, Hashable, Iterable
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ from calrt_async.kernels.target import target_machine
 RUNNER = (("runner.run_steps",), ("runner.assist",))
 """The kernels that call all others."""
 SPIN = ("spin.count_down",)
+_MANY_KERNELS = 4  # take several times as long to compile as a full collection does
 
 _addresses: dict[KernelName, int] = {}
 
@@ -51,6 +53,9 @@ def _load(wanted: Iterable[KernelName]) -> None:
         from calrt_async.kernels.parallel import compile_all
 
         codes |= compile_all(missing)
+        if len(missing) >= _MANY_KERNELS:
+            # What compiling leaves makes a full collection due, which would stall a request.
+            gc.collect()
     if codes:
         _link(codes)
 
